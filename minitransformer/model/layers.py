@@ -1,0 +1,85 @@
+"""The parts of a transformer that treat each token on its own."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from minitransformer.model.config import Config
+
+
+def random_matrix(rows: int, columns: int, dtype: str, rngs: nnx.Rngs) -> nnx.Param:
+    """Drawn at 1/√fan-in. Much smaller weights would hide a cache's bugs from the tests."""
+    return nnx.Param(jax.random.normal(rngs.params(), (rows, columns), dtype) * columns**-0.5)
+
+
+class Linear(nnx.Module):
+    """x Wᵀ + b.
+
+    The weight is [out, in], unlike nnx.Linear's. In this layout the CPU computes a row the
+    same way however many rows come with it, which keeps cached runs bit-identical to cold ones.
+    """
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, dtype: str, rngs: nnx.Rngs) -> None:
+        self.weight = random_matrix(outputs, inputs, dtype, rngs)
+        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+
+    def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
+        y = jnp.einsum("TI,OI->TO", x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Norm(nnx.Module):
+    """RMSNorm, or GPT-2's LayerNorm, which also removes the mean and adds a bias."""
+
+    def __init__(self, width: int, config: Config) -> None:
+        self.epsilon = config.norm_epsilon
+        self.weight = nnx.Param(jnp.ones(width, config.dtype))
+        self.bias = nnx.Param(jnp.zeros(width, config.dtype)) if config.family == "gpt2" else None
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        y = x.astype(jnp.float32)
+        if self.bias is not None:
+            y = y - _row_mean(y)
+        y = y * jax.lax.rsqrt(_row_mean(y * y) + self.epsilon)
+        y = y.astype(x.dtype) * self.weight[...]
+        return y if self.bias is None else y + self.bias[...]
+
+
+def _row_mean(x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
+    """x.mean(-1), as a product. XLA's own mean adds in another order when there are few rows."""
+    ones = jnp.ones((2, x.shape[-1]))  # two rows, or XLA turns the product back into a sum
+    return jnp.einsum("...I,OI->...O", x, ones, precision="highest")[..., :1] / x.shape[-1]
+
+
+class FeedForward(nnx.Module):
+    """Widen, bend, narrow: Llama's SwiGLU, or GPT-2's GELU."""
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        narrow, wide, bias, dtype = config.width, config.mlp_width, config.mlp_bias, config.dtype
+        self.gate = Linear(narrow, wide, bias, dtype, rngs) if config.family == "llama" else None
+        self.up = Linear(narrow, wide, bias, dtype, rngs)
+        self.down = Linear(wide, narrow, bias, dtype, rngs)
+
+    def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
+        if self.gate is None:
+            return self.down(jax.nn.gelu(self.up(x), approximate=True))
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+
+
+def rotate(
+    x: Float[Array, "... T H"], positions: Int[Array, "T"], base: float
+) -> Float[Array, "... T H"]:
+    """RoPE: turn each pair (x[i], x[i + H/2]) by an angle that grows with the position.
+
+    A cached key has its position turned into it, so it is only good at that position.
+    """
+    head_width = x.shape[-1]
+    # Always float32: bfloat16 cannot tell position 4,000 from 4,001.
+    frequencies = 1 / base ** (jnp.arange(0, head_width, 2, dtype=jnp.float32) / head_width)
+    angles = positions[:, None].astype(jnp.float32) * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    along = jnp.concatenate([first * cos, second * cos], axis=-1)
+    across = jnp.concatenate([-second * sin, first * sin], axis=-1)
+    return (along + across).astype(x.dtype)

@@ -1,0 +1,121 @@
+"""The model, and its plain pass with no cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from minitransformer.model.attention import causal_attention
+from minitransformer.model.checks import check_token_array, checked_token_ids
+from minitransformer.model.config import Config
+from minitransformer.model.layers import FeedForward, Linear, Norm, random_matrix, rotate
+
+Tokens = Sequence[int] | Int[np.ndarray, "T"] | Int[Array, "T"]
+
+
+class Block(nnx.Module):
+    """One layer, in two halves. Attention goes between them.
+
+    Neither half lets one token affect another. Only attention does, and all that it needs of
+    earlier tokens is their keys and values: that is why a KV cache is enough.
+    """
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, dtype = config.width, config.dtype
+        query_width = config.num_heads * config.head_width
+        kv_width = config.num_kv_heads * config.head_width
+        self.config = config
+        self.attention_norm = Norm(width, config)
+        self.query = Linear(width, query_width, config.qkv_bias, dtype, rngs)
+        self.key = Linear(width, kv_width, config.qkv_bias, dtype, rngs)
+        self.value = Linear(width, kv_width, config.qkv_bias, dtype, rngs)
+        self.query_norm = Norm(config.head_width, config) if config.qk_norm else None
+        self.key_norm = Norm(config.head_width, config) if config.qk_norm else None
+        self.output = Linear(query_width, width, config.output_bias, dtype, rngs)
+        self.mlp_norm = Norm(width, config)
+        self.mlp = FeedForward(config, rngs)
+
+    def before_attention(
+        self, x: Float[Array, "T D"], positions: Int[Array, "T"]
+    ) -> tuple[Float[Array, "K G T H"], Float[Array, "K T H"], Float[Array, "K T H"]]:
+        """Each token's queries, keys and values."""
+        config = self.config
+        x = self.attention_norm(x)
+        queries, keys, values = (
+            project(x).reshape(len(x), -1, config.head_width).swapaxes(0, 1)
+            for project in (self.query, self.key, self.value)
+        )
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if config.family == "llama":
+            queries = rotate(queries, positions, config.rope_base)
+            keys = rotate(keys, positions, config.rope_base)
+        return queries.reshape(config.num_kv_heads, -1, len(x), config.head_width), keys, values
+
+    def after_attention(
+        self, x: Float[Array, "T D"], attended: Float[Array, "K G T H"]
+    ) -> Float[Array, "T D"]:
+        """Add what the heads found to each token, then run the feed-forward network."""
+        x = x + self.output(attended.transpose(2, 0, 1, 3).reshape(len(x), -1))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Transformer(nnx.Module):
+    """A decoder-only language model. `model(tokens)` is the reference that caches must match."""
+
+    def __init__(self, config: Config, *, rngs: nnx.Rngs) -> None:
+        def table(rows: int) -> nnx.Param:
+            return random_matrix(rows, config.width, config.dtype, rngs)
+
+        self.config = config
+        self.token_embedding = table(config.vocab_size)
+        self.position_embedding = table(config.context_length) if config.family == "gpt2" else None
+        self.blocks = nnx.List([Block(config, rngs) for _ in range(config.num_layers)])
+        self.final_norm = Norm(config.width, config)
+        self.unembedding = None if config.tied_embeddings else table(config.vocab_size)
+
+    def __call__(self, tokens: Tokens) -> Float[Array, "T V"]:
+        """For every position, the logits of the token that follows it."""
+        ids = checked_tokens(tokens, self.config)
+        positions = jnp.arange(len(ids))
+        x = self.embed(jnp.asarray(ids), positions)
+        for block in self.blocks:
+            queries, keys, values = block.before_attention(x, positions)
+            x = block.after_attention(x, causal_attention(queries, keys, values))
+        return self.unembed(x)
+
+    def embed(self, tokens: Int[Array, "T"], positions: Int[Array, "T"]) -> Float[Array, "T D"]:
+        # A traced id cannot be checked. A bad one reads NaN here, not some other token's row.
+        x = self.token_embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+        if self.position_embedding is not None:
+            x = x + self.position_embedding[...][positions]
+        return x
+
+    def unembed(self, x: Float[Array, "T D"]) -> Float[Array, "T V"]:
+        table = self.token_embedding if self.unembedding is None else self.unembedding
+        x = self.final_norm(x)
+        return jnp.einsum("TD,VD->TV", x, table[...], preferred_element_type=jnp.float32)
+
+
+def is_traced(value: Any) -> bool:
+    """Under jit, scan or vmap an array has a shape, but no value that Python could check."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def checked_tokens(tokens: Any, config: Config) -> Int[np.ndarray, "T"] | Int[Array, "T"]:
+    """The ids as an array: NumPy's where possible, since JAX compiles for each new length."""
+    ids: np.ndarray | Array
+    if is_traced(tokens):
+        ids = jnp.asarray(tokens)
+        check_token_array(ids)
+    else:
+        ids = checked_token_ids(tokens, config.vocab_size)
+    if len(ids) > config.context_length:
+        raise ValueError(
+            f"{len(ids):,} tokens do not fit the model's context of {config.context_length:,}"
+        )
+    return ids
