@@ -1,0 +1,27 @@
+"""What makes two models the same, as far as their KV goes: the config and every weight."""
+
+import hashlib
+import weakref
+
+import jax
+import numpy as np
+
+from minitransformer.model.transformer import Transformer
+
+# JAX arrays never change, so each is hashed once. Editing a model puts a new array in it.
+_digest_by_array_id: dict[int, bytes] = {}
+
+
+def fingerprint(model: Transformer) -> str:
+    digest = hashlib.sha256(repr(model.config).encode())
+    for weight in jax.tree.leaves(model):
+        digest.update(_array_digest(weight))
+    return digest.hexdigest()
+
+
+def _array_digest(array: jax.Array) -> bytes:
+    if id(array) not in _digest_by_array_id:
+        raw_bytes = np.ascontiguousarray(array).view(np.uint8)
+        _digest_by_array_id[id(array)] = hashlib.sha256(raw_bytes.data).digest()
+        weakref.finalize(array, _digest_by_array_id.pop, id(array), None)  # ids are reused
+    return _digest_by_array_id[id(array)]
