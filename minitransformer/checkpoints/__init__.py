@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints: their files, configs, weights, tokenizers and chat templates."""

@@ -1,0 +1,77 @@
+"""Load a model or its tokenizer by name: a Hugging Face id, a folder, or "tiny"."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from minitransformer import DEFAULT_MODEL
+from minitransformer.checkpoints.chat_template import ChatTemplate
+from minitransformer.checkpoints.configs import parse_config
+from minitransformer.checkpoints.files import (
+    SETTINGS_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    CheckpointError,
+    checkpoint_folder,
+    read_json,
+    read_text,
+)
+from minitransformer.checkpoints.tiny import tiny_model, tiny_tokenizer
+from minitransformer.checkpoints.tokenizer import Tokenizer
+from minitransformer.checkpoints.weights import load_weights
+from minitransformer.model.checks import check_integer
+from minitransformer.model.transformer import Transformer
+
+
+def load(name: str | Path = DEFAULT_MODEL, *, dtype: str = "float32") -> Transformer:
+    """Load a model's weights, as `dtype` whatever they were saved as."""
+    if name == "tiny":
+        return tiny_model(dtype)
+    # The config comes first, so that a model we cannot run is refused before a long download.
+    config = parse_config(read_json(checkpoint_folder(name, SETTINGS_FILES) / "config.json"), dtype)
+    return load_weights(checkpoint_folder(name, WEIGHT_FILES), config)
+
+
+def load_tokenizer(name: str | Path = DEFAULT_MODEL) -> Tokenizer:
+    """Load a model's tokenizer, with its chat template and end tokens."""
+    if name == "tiny":
+        return tiny_tokenizer()
+    folder = checkpoint_folder(name, SETTINGS_FILES + TOKENIZER_FILES)
+    text = read_text(folder / "tokenizer.json")
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise CheckpointError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
+    settings = read_json(folder / "special_tokens_map.json", required=False)
+    settings |= read_json(folder / "tokenizer_config.json", required=False)
+    return Tokenizer(backend, _end_tokens(folder), _chat_template(folder, settings))
+
+
+def _end_tokens(folder: Path) -> list[int]:
+    for file in ("generation_config.json", "config.json"):
+        found = read_json(folder / file, required=False).get("eos_token_id")
+        if found is not None:
+            tokens = found if isinstance(found, list) else [found]
+            for token in tokens:
+                check_integer(f"{file}'s eos_token_id", token, minimum=0)
+            return tokens
+    return []
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> ChatTemplate | None:
+    file = folder / "chat_template.jinja"
+    source = read_text(file) if file.exists() else settings.get("chat_template")
+    if isinstance(source, list):  # several, by name
+        named = {
+            each.get("name"): each.get("template") for each in source if isinstance(each, dict)
+        }
+        source = named.get("default")
+    if not isinstance(source, str):
+        return None
+    named_tokens = {
+        name: token.get("content", "") if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    return ChatTemplate(source, named_tokens)

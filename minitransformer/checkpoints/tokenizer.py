@@ -1,0 +1,96 @@
+"""Text to token ids and back."""
+
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import tokenizers
+
+from minitransformer.checkpoints.chat_template import ChatTemplate, Message, checked_messages
+
+MAX_CHARACTERS = 2_000_000  # far past any context here; tokenizing more would only waste time
+
+
+class Tokenizer:
+    """A model's vocabulary, its chat template if it has one, and the tokens that end a reply."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        end_tokens: Iterable[int] = (),
+        chat_template: ChatTemplate | None = None,
+    ) -> None:
+        backend.no_truncation()  # tokenizer.json may ask for these, and a prompt must stay whole
+        backend.no_padding()
+        self.backend = backend
+        self.end_tokens = frozenset(end_tokens)
+        self.chat_template = chat_template
+
+    def encode(self, text: str) -> list[int]:
+        """Encode a raw prompt, in which text such as <|im_end|> is that control token."""
+        _check_text(text)
+        encoding = self.backend.encode(text)
+        ids = encoding.ids
+        added_then_typed = encoding.special_tokens_mask[:2] == [1, 0]
+        return ids[1:] if added_then_typed and ids[0] == ids[1] else ids  # one start token
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """Encode a conversation and open the assistant's turn. A message is only ever text."""
+        if self.chat_template is None:
+            raise ValueError("this model has no chat template: use generate, or an instruct model")
+        messages = checked_messages(messages)
+        _check_text("".join(message["content"] for message in messages))
+        encoder = self._chat_encoder
+        messages = [{**m, "content": encoder.escape(m["content"])} for m in messages]
+        return encoder.encode(self.chat_template.render(messages))
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text of these tokens, without control tokens."""
+        return self.backend.decode([int(token) for token in tokens], skip_special_tokens=True)
+
+    @cached_property
+    def _chat_encoder(self) -> "_ChatEncoder":
+        return _ChatEncoder(self.backend)
+
+
+class _ChatEncoder:
+    """Tells the control tokens that a template wrote from the same characters in a message.
+
+    Messages have theirs broken up by a secret mark while the template runs. Those still whole
+    afterwards are the template's, and are renamed to secret aliases. A copy of the tokenizer that
+    knows the aliases, and takes the real names for plain text, then encodes it all in one piece.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self.mark = uuid.uuid4().hex
+        self.backend = tokenizers.Tokenizer.from_str(backend.to_str())
+        self.backend.encode_special_tokens = True
+        self.alias_of: dict[str, str] = {}
+        self.real_id_of: dict[int | None, int] = {}
+        for token_id, token in backend.get_added_tokens_decoder().items():
+            if token.special:
+                alias = self.alias_of[token.content] = uuid.uuid4().hex
+                flags = {flag: getattr(token, flag) for flag in ("lstrip", "rstrip", "normalized")}
+                self.backend.add_tokens([tokenizers.AddedToken(alias, **flags)])
+                self.real_id_of[self.backend.token_to_id(alias)] = token_id
+        longest_first = sorted(self.alias_of, key=len, reverse=True)
+        self.any_control = "|".join(map(re.escape, longest_first)) or "(?!)"
+
+    def escape(self, content: str) -> str:
+        return re.sub(f"(?s)(?={self.any_control}).", lambda first: first[0] + self.mark, content)
+
+    def encode(self, rendered: str) -> list[int]:
+        text = re.sub(self.any_control, lambda control: self.alias_of[control[0]], rendered)
+        # The template writes the start token itself, if the model wants one.
+        ids = self.backend.encode(text.replace(self.mark, ""), add_special_tokens=False).ids
+        return [self.real_id_of.get(token_id, token_id) for token_id in ids]
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise ValueError(f"expected text, not {type(text).__name__}")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"the text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
+    if broken := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the text is not valid Unicode at character {broken.start()}")

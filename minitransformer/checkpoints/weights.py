@@ -1,0 +1,130 @@
+"""From a checkpoint's safetensors files to a Transformer."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from safetensors import SafetensorError, safe_open
+
+from minitransformer.checkpoints.files import CheckpointError, read_json
+from minitransformer.model.config import Config
+from minitransformer.model.transformer import Transformer
+
+Tensors = dict[str, np.ndarray]
+
+# For each part of our parameters' names, the checkpoint's word for it.
+_THEIR_WORDS = {
+    "llama": {
+        "token_embedding": "embed_tokens.weight",
+        "blocks": "layers",
+        "attention_norm": "input_layernorm",
+        "query": "self_attn.q_proj",
+        "key": "self_attn.k_proj",
+        "value": "self_attn.v_proj",
+        "query_norm": "self_attn.q_norm",
+        "key_norm": "self_attn.k_norm",
+        "output": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "gate": "gate_proj",
+        "up": "up_proj",
+        "down": "down_proj",
+        "final_norm": "norm",
+        "unembedding": "lm_head.weight",
+    },
+    "gpt2": {
+        "token_embedding": "wte.weight",
+        "position_embedding": "wpe.weight",
+        "blocks": "h",
+        "attention_norm": "ln_1",
+        "query": "attn.c_attn.query",
+        "key": "attn.c_attn.key",
+        "value": "attn.c_attn.value",
+        "output": "attn.c_proj",
+        "mlp_norm": "ln_2",
+        "up": "c_fc",
+        "down": "c_proj",
+        "final_norm": "ln_f",
+        "unembedding": "lm_head.weight",
+    },
+}
+# Older checkpoints also saved the causal mask and RoPE's frequencies, which we compute.
+_NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+
+def load_weights(folder: Path, config: Config) -> Transformer:
+    """Every parameter must find its tensor, and every tensor its parameter."""
+    words = _THEIR_WORDS[config.family]
+    tensors = _read_tensors(folder)
+    if config.family == "gpt2":
+        tensors = _unpack_gpt2(tensors)
+    if config.tied_embeddings and "lm_head.weight" in tensors:
+        if np.array_equal(tensors["lm_head.weight"], tensors.get(words["token_embedding"], [])):
+            del tensors["lm_head.weight"]
+        else:  # as in transformers, a head that differs is used whatever the config says
+            config = replace(config, tied_embeddings=False)
+    if config.num_layers > len(tensors):
+        raise CheckpointError(f"{folder} has too few tensors for {config.num_layers:,} layers")
+
+    model = nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))  # shapes, no numbers
+    for path, parameter in nnx.iter_graph(model):
+        if isinstance(parameter, nnx.Param):
+            name = ".".join(words.get(str(part), str(part)) for part in path)
+            if name not in tensors:
+                raise CheckpointError(f"{folder} lacks the tensor {name}")
+            tensor = tensors.pop(name)
+            if tensor.shape != parameter.shape:
+                raise CheckpointError(
+                    f"{name} has shape {tensor.shape}, but config.json implies {parameter.shape}"
+                )
+            parameter.set_value(jnp.asarray(tensor.astype(config.dtype, copy=False)))
+    if tensors:
+        raise CheckpointError(
+            f"{folder} has a tensor that its config has no use for: {min(tensors)}"
+        )
+    return model
+
+
+def _read_tensors(folder: Path) -> Tensors:
+    tensors = {}
+    for path in _weight_files(folder):
+        try:
+            with safe_open(path, framework="numpy") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    if name.endswith(_NOT_WEIGHTS):
+                        continue
+                    if (dtype := file.get_slice(name).get_dtype()) not in ("F32", "F16", "BF16"):
+                        raise CheckpointError(f"{name} is stored as {dtype}: not implemented")
+                    tensors[re.sub(r"^(model|transformer)\.", "", name)] = file.get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot read {path}: {error}") from error
+    return tensors
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise CheckpointError(f"{folder} has neither {single.name} nor {index.name}")
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise CheckpointError(f"{index} lacks a weight_map")
+    return sorted({folder / Path(str(shard)).name for shard in weight_map.values()})
+
+
+def _unpack_gpt2(tensors: Tensors) -> Tensors:
+    """GPT-2 stores its matrices [in, out], and the query, key and value ones as one."""
+    unpacked = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.T if ".c_" in name else tensor
+        if ".c_attn." in name:
+            for part, third in zip(
+                ("query", "key", "value"), np.array_split(tensor, 3), strict=True
+            ):
+                unpacked[name.replace("c_attn", f"c_attn.{part}")] = third
+        else:
+            unpacked[name] = tensor
+    return unpacked
