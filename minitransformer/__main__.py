@@ -1,0 +1,3 @@
+from minitransformer.cli.app import main
+
+main()

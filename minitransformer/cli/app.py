@@ -1,0 +1,107 @@
+"""The commands and their options."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+import minitransformer as mt
+from minitransformer.cli.terminal import notice, print_stream
+
+app = typer.Typer(
+    help="See how attention, the KV cache and prompt caching work, on a real model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Option(help="A Hugging Face id, a folder, or 'tiny' (no download).")]
+Capacity = Annotated[
+    int | None,
+    typer.Option(min=1, help="Most tokens in prompt plus reply. Default: the context, to 1 GiB."),
+]
+MaxNewTokens = Annotated[int, typer.Option(min=0, help="Most tokens in a reply.")]
+Temperature = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
+TopK = Annotated[int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")]
+TopP = Annotated[float, typer.Option(min=0, max=1, help="Sample within this much probability.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End the reply at this text. Repeatable.")]
+
+
+@app.command()
+def demo(model: Model = mt.DEFAULT_MODEL) -> None:
+    """Send one survey for several people in two layouts, and see what is reused."""
+    from minitransformer.cli.demo import run_demo
+
+    run_demo(model)
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or - for standard input.")],
+    model: Model = mt.DEFAULT_MODEL,
+    max_new_tokens: MaxNewTokens = 64,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: Seed = None,
+    stop: Stop = None,
+    capacity: Capacity = None,
+) -> None:
+    """Continue a text, with no chat template. The time shown includes compiling."""
+    from minitransformer.checkpoints.tokenizer import MAX_CHARACTERS
+
+    text = _standard_input().read(MAX_CHARACTERS + 1) if prompt == "-" else prompt
+    stream = mt.Engine.load(model, capacity=capacity).stream(
+        text,
+        max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=stop or (),
+    )
+    print_stream(stream)
+
+
+@app.command()
+def chat(
+    model: Model = mt.DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    max_new_tokens: MaxNewTokens = 256,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: Seed = None,
+    stop: Stop = None,
+    capacity: Capacity = None,
+) -> None:
+    """Talk with a model, and see the cached and new tokens of each turn."""
+    from minitransformer.cli.chat import run_chat
+
+    run_chat(
+        mt.Engine.load(model, capacity=capacity),
+        system,
+        _standard_input(),
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=stop or (),
+    )
+
+
+def _standard_input() -> io.TextIOWrapper:
+    return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
+    try:
+        app(prog_name="minitransformer")
+    except ValueError as error:
+        notice(f"error: {error}", style="red")
+        sys.exit(2)

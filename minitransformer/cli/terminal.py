@@ -1,0 +1,40 @@
+"""Printing. What a user or a model wrote stays text: never markup, never a control code."""
+
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from minitransformer.engine.reply import Reply, Stream
+
+output = Console(markup=False, emoji=False, highlight=False)
+notices = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+REUSED, COMPUTED = "#0072B2", "#E69F00"  # blue and orange, which colour-blind readers tell apart
+
+
+def printable(text: str) -> str:
+    """Spell out control characters other than newline and tab."""
+    controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
+
+
+def notice(text: str, style: str = "dim") -> None:
+    notices.print(printable(text), style=style, soft_wrap=True)
+
+
+def print_stream(stream: "Stream") -> "Reply":
+    """Print the reply as it comes, and its counts on standard error."""
+    for piece in stream:
+        sys.stdout.write(printable(piece))
+        sys.stdout.flush()
+    print(flush=True)
+    reply = stream.reply
+    notice(
+        f"[prompt: {reply.cached_tokens:,} cached + {reply.computed_tokens:,} new tokens; "
+        f"first token in {reply.time_to_first_token * 1000:,.0f} ms; "
+        f"reply: {len(reply.tokens):,} tokens, stopped by {reply.stop_reason}]"
+    )
+    return reply

@@ -1,0 +1,1 @@
+"""Serving a request: look up its prefix, prefill the rest, sample, decode and store."""
