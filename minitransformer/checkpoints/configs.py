@@ -29,6 +29,8 @@ def parse_config(settings: Settings, dtype: str) -> Config:
     _require(settings, "quantization_config", None)
     _require(settings, "auto_map", None)  # the checkpoint brings model code of its own
     _require(settings, "is_causal", True)
+    for flag in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
+        _require(settings, flag, True, False)
     try:
         if model_type == "gpt2":
             return _gpt2_config(settings, dtype)

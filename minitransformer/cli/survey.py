@@ -22,12 +22,14 @@ QUESTIONS = (
     "most often go to the town council together with our budget, so be as specific as you can.",
 )
 
+TOPICS = ("Email", "Visits", "Comes for", "Finding things", "Score", "Asks the library to")
+
 ANSWERS = {
     "Ana": ("ana@example.com", "Weekly", "Novels", "Easy", "9", "Open on Sundays"),
     "Bo": ("bo@example.org", "Twice", "The printer", "Hard", "4", "Fix the printer"),
     "Chidi": ("chidi@example.net", "Daily", "A quiet desk", "Fine", "8", "Add more desks"),
 }
-REQUEST = "What does this member want the library to change?"
+REQUEST = "Write one sentence that starts: This member asks the library to"
 
 
 def answers_in_the_blanks(answers: Sequence[str]) -> str:
@@ -37,7 +39,8 @@ def answers_in_the_blanks(answers: Sequence[str]) -> str:
 
 
 def answers_at_the_bottom(answers: Sequence[str]) -> str:
-    return "\n".join([*_numbered(QUESTIONS), "", "Answers:", *_numbered(answers), "", REQUEST])
+    labelled = [f"{topic}: {answer}" for topic, answer in zip(TOPICS, answers, strict=True)]
+    return "\n".join([*_numbered(QUESTIONS), "", "Answers:", *_numbered(labelled), "", REQUEST])
 
 
 def _numbered(lines: Sequence[str]) -> list[str]:

@@ -1,0 +1,32 @@
+# Each target creates .venv if it is missing. Choose the Python with `make demo PYTHON=python3.13`.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-peers lint
+
+demo: .venv/has-package
+	$(BIN)/minitransformer demo $(ARGS)
+
+test: .venv/has-dev
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+# Compares with transformers. Installs PyTorch and downloads SmolLM2 and GPT-2.
+test-peers: .venv/has-peers
+	$(BIN)/pytest tests/peers $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/has-package: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv; the first time takes a minute or two."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/has-dev .venv/has-peers: .venv/has-%: .venv/has-package
+	$(INSTALL) --editable '.[dev,$*]'
+	@touch $@

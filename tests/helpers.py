@@ -1,0 +1,84 @@
+"""Small models and engines, and the comparisons that the tests share."""
+
+from contextlib import contextmanager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import minitransformer as mt
+
+TOLERANCE = 1e-4
+BIASES = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
+FAMILIES = {
+    "llama": {},
+    "gpt2": {"family": "gpt2", "num_kv_heads": 4, "tied_embeddings": True, **BIASES},
+}
+
+
+def small_model(family="llama", seed=0, **changes):
+    """Norms and biases are random too: at their initial 1 and 0, leaving one out would not show."""
+    config = mt.Config(**{"context_length": 1024, **FAMILIES[family], **changes})
+    random = np.random.default_rng(seed)
+
+    def draw(weight):
+        numbers = random.standard_normal(weight.shape, np.float32)
+        numbers = numbers / weight.shape[1] ** 0.5 if weight.ndim == 2 else 0.7 + 0.3 * numbers
+        return jnp.asarray(numbers.astype(weight.dtype))
+
+    return jax.tree.map(draw, nnx.eval_shape(lambda: mt.Transformer(config, rngs=nnx.Rngs(0))))
+
+
+def small_engine(model=None, capacity=None, end_tokens=(), **store_options):
+    tokenizer = mt.load_tokenizer("tiny")
+    tokenizer.end_tokens = frozenset(end_tokens)
+    store = mt.PrefixStore(**{"max_bytes": 2**21, **store_options})
+    model = small_model() if model is None else model
+    return mt.Engine(model, tokenizer, store=store, capacity=capacity)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def live_kv(cache):
+    """[keys or values, layer, head, position, H] for the slots in use."""
+    return np.array([cache.keys, cache.values])[..., : int(cache.length), :]
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def assert_equals_cold(engine, prompt, cached_tokens, max_new_tokens=4, **options):
+    """Run a request, check the size of its hit, and compare it with a run that uses no store."""
+    reply = engine.generate(prompt, max_new_tokens, **options)
+    cold = engine.generate(prompt, max_new_tokens, **options, use_cache=False)
+    assert (reply.cached_tokens, cold.cached_tokens) == (cached_tokens, 0)
+    assert_close(reply.logits, cold.logits)
+    assert (reply.tokens, reply.text) == (cold.tokens, cold.text)
+    return reply
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+@contextmanager
+def compilations():
+    """Collects an entry for each program that XLA compiles meanwhile."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,141 @@
+"""The same numbers as transformers. Needs PyTorch and two downloads: `make test-peers`."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import minitransformer as mt
+from minitransformer.cli import survey
+from tests import oracle
+from tests.helpers import assert_close, random_tokens
+
+TOLERANCE = 1e-3
+GPT2 = "openai-community/gpt2"
+SMALL = {
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+}
+CHECKPOINTS = {
+    "llama": ("llama", SMALL),
+    "llama with biases": (
+        "llama",
+        SMALL | {"attention_bias": True, "mlp_bias": True, "head_dim": 24},
+    ),
+    "qwen2": ("qwen2", SMALL | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", SMALL | {"head_dim": 32}),
+    "gpt2": ("gpt2", {"vocab_size": 258, "n_embd": 64, "n_head": 4, "n_layer": 2}),
+}
+FORM = survey.answers_in_the_blanks(survey.ANSWERS["Ana"])
+
+
+def save_random(folder, name, dtype=torch.float32, **options):
+    model_type, settings = CHECKPOINTS[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    peer = transformers.AutoModelForCausalLM.from_config(config)
+    for weight in peer.parameters():
+        weight.data.normal_(*((0, 1 / 8) if weight.ndim == 2 else (0.7, 0.3)))
+    peer.to(dtype).save_pretrained(folder, **options)
+
+
+def assert_same_as_transformers(name, tokens, tokenizer, plain_pass_as=np.asarray):
+    """The plain pass at every position, a store hit, and 16 greedy tokens."""
+    model = mt.load(name)
+    engine = mt.Engine(model, tokenizer, capacity=512)
+    engine.generate(tokens[:-40], 0)
+    reply = engine.generate(tokens, 16)
+    assert reply.cached_tokens == len(tokens) - 40
+
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.inference_mode():
+        expected = peer(torch.tensor([tokens + reply.tokens])).logits[0].numpy()
+    assert_close(plain_pass_as(model(tokens)), plain_pass_as(expected[: len(tokens)]), TOLERANCE)
+    assert_close(reply.logits, expected[len(tokens) - 1], TOLERANCE)
+    assert reply.tokens == expected[len(tokens) - 1 : -1].argmax(-1).tolist()
+    return np.abs(reply.logits - expected[len(tokens) - 1]).max()
+
+
+def assert_folder_matches(folder):
+    assert_same_as_transformers(folder, random_tokens(320), mt.load_tokenizer("tiny"))
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_random_checkpoints(tmp_path, name):
+    save_random(tmp_path, name)
+    assert_folder_matches(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sharded_half_precision(tmp_path, dtype):
+    save_random(tmp_path, "llama", dtype, max_shard_size="60KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert_folder_matches(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope_theta": 77.0, "rope_parameters": None},
+        {"rope_theta": 77.0},
+        {"rope_theta": 77.0, "rope_parameters": {"rope_type": "default"}},
+        {"tie_word_embeddings": True},
+    ],
+)
+def test_settings_that_disagree_are_read_the_same_way(tmp_path, change):
+    save_random(tmp_path, "llama")
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    assert_folder_matches(tmp_path)
+
+
+# At a few positions, float32 rounding shifts all of GPT-2's logits together by more than 1e-3,
+# in transformers too. Log-probabilities ignore such a shift; the next test checks without it.
+@pytest.mark.parametrize(
+    ("name", "plain_pass_as"), [(mt.DEFAULT_MODEL, np.asarray), (GPT2, jax.nn.log_softmax)]
+)
+def test_pretrained(name, plain_pass_as):
+    tokenizer, text = mt.load_tokenizer(name), f"{survey.INSTRUCTIONS}\n{FORM}\nThe member"
+    tokens = tokenizer.encode(text)
+    assert len(tokens) > 300
+    assert tokens == transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    difference = assert_same_as_transformers(name, tokens, tokenizer, plain_pass_as)
+    print(f"{name}: {len(tokens)} tokens, largest logit difference {difference:.1e}")
+
+
+def test_gpt2_in_float64_at_every_position():
+    tokens = mt.load_tokenizer(GPT2).encode(f"{survey.INSTRUCTIONS}\n{FORM}")
+    peer = transformers.AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float64)
+    with torch.inference_mode():
+        expected = peer(torch.tensor([tokens])).logits[0].numpy()
+    assert_close(oracle.run(mt.load(GPT2), tokens)[0], expected, 1e-9)
+
+
+def test_chat_template():
+    messages = [
+        {"role": "user", "content": "Héllo 🙂"},
+        {"role": "assistant", "content": " Hi.\n"},
+        {"role": "user", "content": FORM},
+    ]
+    peer = transformers.AutoTokenizer.from_pretrained(mt.DEFAULT_MODEL)
+    expected = peer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert mt.load_tokenizer().encode_chat(messages) == expected
+
+
+def test_the_next_turn_computes_only_what_is_new():
+    engine = mt.Engine.load(capacity=512)
+    history = [{"role": "user", "content": "What is the capital of France?"}]
+    first = engine.chat(history)
+    assert "Paris" in first.text
+    assert first.stop_reason == "end_token"
+    history += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Spain?"}]
+    assert engine.chat(history).cached_tokens == first.prompt_tokens + len(first.tokens) - 1
