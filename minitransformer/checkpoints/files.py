@@ -25,7 +25,7 @@ class _DownloadBar(tqdm):
     """A progress bar that shows only if there is something to wait for."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{**options, "delay": 1, "leave": False})
+        super().__init__(*args, **{**options, "delay": 0.1, "leave": False})
 
 
 def checkpoint_folder(name: str | Path, files: list[str]) -> Path:
