@@ -52,10 +52,36 @@ def test_traced_overflow_gives_nan_from_then_on(model):
     assert np.isnan(mt.forward(model, np.array([1]), 1, after)[0]).all()  # though one would fit
 
 
-@pytest.mark.parametrize(("tokens", "count"), [([-1], 1), ([258], 1), ([1], 0), ([1], 2)])
-def test_traced_bad_input_gives_nan(model, tokens, count):
-    logits, _ = mt.forward(model, np.array(tokens), count, filled(model, [1, 2]))
+@pytest.mark.parametrize(("tokens", "count"), [([-1], 1), ([258], 1), ([1], -1), ([1], 2)])
+def test_traced_bad_input_gives_nan_from_then_on(model, tokens, count):
+    logits, cache = mt.forward(model, np.array(tokens), count, filled(model, [1, 2]))
     assert np.isnan(logits).all()
+    assert np.isnan(mt.forward(model, np.array([1]), 1, cache)[0]).all()
+
+
+def test_a_count_of_zero_leaves_the_cache_as_it_was(model):
+    before = filled(model, [1, 2])
+    logits, after = mt.forward(model, [3], 0, before)
+    assert np.isnan(logits).all()
+    np.testing.assert_array_equal(live_kv(after), live_kv(before))
+
+
+def test_a_cache_can_be_cut_back_but_not_grown(model):
+    cache = filled(model, [1, 2, 3])
+    logits, _ = mt.decode(model, 9, cache.truncated(cache.length - 1))
+    assert_close(logits, oracle.run(model, [1, 2, 9])[0][-1])
+    with pytest.raises(ValueError, match="3 tokens cannot be cut to 4"):
+        cache.truncated(4)
+
+
+def test_slips_with_the_cache_are_named(model):
+    cache = filled(model, [1])
+    with pytest.raises(ValueError, match="must be a KVCache, not tuple"):
+        mt.decode(model, 1, mt.decode(model, 1, cache, donate=True))
+    with pytest.raises(ValueError, match="consumed by donate=True"):
+        mt.decode(model, 1, cache)
+    with pytest.raises(ValueError, match="must be a Config, not Transformer"):
+        mt.KVCache.empty(model, 64)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +95,7 @@ def test_traced_bad_input_gives_nan(model, tokens, count):
         ([], "empty"),
         ("hello", "not text"),
         ([[1, 2]], "flat sequence"),
-        (None, "flat sequence"),
+        (None, "a list of token ids"),
         ([1] * 1025, "context of 1,024"),
     ],
 )

@@ -71,6 +71,8 @@ def test_tied_embeddings(tmp_path, tensors):
         (SETTINGS, {"rope_scaling": {"type": "linear", "factor": 2}}),
         (SETTINGS, {"rope_parameters": {"rope_type": "yarn"}}),
         (SETTINGS, {"rope_parameters": {"partial_rotary_factor": 0.5}}),
+        (SETTINGS, {"rope_parameters": {"full_attention": {"rope_theta": 500}}}),
+        (SETTINGS, {"rope_scaling": {"factor": 4}}),
         (SETTINGS, {"rope_interleaved": True}),
         (SETTINGS, {"quantization_config": {"bits": 4}}),
         (SETTINGS, {"hidden_act": "gelu"}),
@@ -146,6 +148,19 @@ def test_template_and_named_tokens_from_the_tokenizer_config(tmp_path, tensors):
     assert mt.load_tokenizer(tmp_path).encode_chat([{"role": "user", "content": "a"}]) == [256, 97]
 
 
+@pytest.mark.parametrize("special", [True, False])
+def test_an_end_token_known_only_to_the_tokenizer_config(tmp_path, tensors, special):
+    settings = {
+        "added_tokens_decoder": {"258": {"content": "<end>", "special": special}},
+        "eos_token": "<end>",
+        "chat_template": "{{ messages[0].content + eos_token }}",
+    }
+    write_json(write_checkpoint(tmp_path, tensors) / "tokenizer_config.json", settings)
+    tokenizer = mt.load_tokenizer(tmp_path)
+    assert tokenizer.end_tokens == {258}
+    assert tokenizer.encode_chat([{"role": "user", "content": "<end>"}]) == [*b"<end>", 258]
+
+
 def test_either_end_token_stops(tmp_path, tensors):
     write_checkpoint(tmp_path, tensors)
     free = [mt.Engine.load(tmp_path).generate(prompt, 1).tokens for prompt in ("one", "two")]
@@ -159,3 +174,6 @@ def test_either_end_token_stops(tmp_path, tensors):
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(ValueError, match="is not a folder"):
         mt.load(str(tmp_path / "absent"))
+    for name in ("~nobody-at-all/model", "./" + "x" * 300):
+        with pytest.raises(ValueError, match="is not a folder"):
+            mt.load(name)

@@ -24,7 +24,7 @@ def check_in_pieces(model, sizes, *, seed=0, decoded=0, capacity=64, prefix_mode
     expected_logits, expected_kv = oracle.run(model, tokens)
     # The buffers start full of another prompt's KV, as the engine's do.
     _, cache = mt.prefill(model, random_tokens(40, 99), mt.KVCache.empty(model.config, capacity))
-    cache, end = cache.with_length(0), 0
+    cache, end = cache.truncated(0), 0
     if prefix_model is not None:
         end, *sizes = sizes
         _, cache = mt.prefill(prefix_model, tokens[:end], cache)
@@ -76,7 +76,8 @@ def test_qk_norm_biases_and_wide_heads():
 
 
 WIDTHS = {
-    "tiny": {},
+    "tiny": {"head_width": 16},
+    "narrow heads": {"head_width": 8},
     "SmolLM2": {"width": 576, "mlp_width": 1536, "num_heads": 9, "num_kv_heads": 3},
     "GPT-2": {
         "family": "gpt2",
@@ -98,7 +99,7 @@ WIDTHS = {
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators hold the tolerance only")
 @pytest.mark.parametrize("name", WIDTHS)
 def test_bit_identical_at_every_chunk_size(name):
-    model = small_model(**{"head_width": 16 if name == "tiny" else 64, **WIDTHS[name]})
+    model = small_model(**{"head_width": 64, **WIDTHS[name]})
     tokens = random_tokens(700)
     empty = mt.KVCache.empty(model.config, 1000)
     cold_logits, cold_cache = mt.prefill(model, tokens, empty)

@@ -98,6 +98,35 @@ def test_editing_a_weight_ends_reuse():
     assert_equals_cold(engine, P, 0)
 
 
+def test_editing_a_numpy_weight_in_place_ends_reuse():
+    engine = small_engine(jax.tree.map(np.array, small_model()))
+    engine.generate(P, 1)
+    assert read(engine, P).length == 40
+    jax.tree.leaves(engine.model)[0][:] = 0
+    assert read(engine, P).length == 0
+    assert_equals_cold(engine, P, 0)
+
+
+def test_an_edit_during_a_stream_does_not_reach_it_or_the_store():
+    engine = small_engine()
+    expected, stream = engine.generate(P, 8, use_cache=False), engine.stream(P, 8)
+    next(stream)
+    engine.model.blocks[0].key.weight[...] *= 2
+    assert stream.reply.tokens == expected.tokens
+    assert_equals_cold(engine, P + expected.tokens, 0)
+
+
+def test_a_consumed_cache_is_refused_and_nothing_is_lost():
+    engine = small_engine()
+    engine.generate(P, 1)
+    cache = read(engine, P)
+    mt.decode(engine.model, 1, cache, donate=True)
+    for call in (engine.store.read, engine.store.write):
+        with pytest.raises(ValueError, match="consumed"):
+            call(engine.model, P, cache)
+    assert_equals_cold(engine, P, 39)
+
+
 def test_namespaces_are_apart():
     engine = small_engine()
     for namespace, cached in [("A", 0), ("B", 0), ("A", 39)]:
@@ -246,7 +275,10 @@ def test_a_key_is_never_longer_than_its_kv():
     assert engine.store.stats().tokens == 0
 
 
-@pytest.mark.parametrize("options", [{"max_bytes": 0}, {"ttl": -1}, {"ttl": "5m"}, {"clock": 3.0}])
+@pytest.mark.parametrize(
+    "options",
+    [{"max_bytes": 0}, {"ttl": -1}, {"ttl": "5m"}, {"clock": 3.0}, {"index": mt.RadixIndex}],
+)
 def test_bad_store_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         mt.PrefixStore(**options)

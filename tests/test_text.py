@@ -115,6 +115,7 @@ def test_bad_messages(messages, message):
     [
         (None, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ 1 / 0 }}", "division by zero"),
         ("{% if %}", "template failed"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
     ],

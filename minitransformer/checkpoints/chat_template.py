@@ -24,7 +24,7 @@ class ChatTemplate:
             return self._compiled.render(
                 messages=messages, add_generation_prompt=True, tools=None, **self.named_tokens
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and can fail as any can
             raise ValueError(f"the model's chat template failed: {error}") from error
 
     @cached_property

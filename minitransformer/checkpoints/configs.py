@@ -106,9 +106,10 @@ def _rope_base(settings: Settings) -> float:
         rope = settings.get(name) or {}
         if not isinstance(rope, dict):
             raise CheckpointError(f"config.json: {name} should be an object, not {rope!r}")
-        for key, allowed in [("rope_type", "default"), ("type", "default")]:
-            _require(rope, key, allowed, within=f"{name}.")
-        _require(rope, "partial_rotary_factor", 1, within=f"{name}.")
+        plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+        for key in [*plain, *rope]:
+            if key != "rope_theta":
+                _require(rope, key, plain.get(key), within=f"{name}.")
         base = rope.get("rope_theta", base)
     return base
 

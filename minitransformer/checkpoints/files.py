@@ -1,6 +1,7 @@
 """Finding a checkpoint's files, on disk or on the Hugging Face hub."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +23,22 @@ class CheckpointError(ValueError):
 
 
 class _DownloadBar(tqdm):
-    """A progress bar that shows only if there is something to wait for."""
+    """A progress bar that clears itself when done, and stays out of logs."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{**options, "delay": 0.1, "leave": False})
+        super().__init__(
+            *args, **{**options, "disable": options.get("disable") or None, "leave": False}
+        )
 
 
 def checkpoint_folder(name: str | Path, files: list[str]) -> Path:
     """The folder that `name` is, or the one that its `files` were downloaded to."""
     if not isinstance(name, str | Path) or not str(name):
         raise CheckpointError(f"a model is a hub id, a folder or 'tiny', not {name!r}")
-    path = Path(name).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
         return path
-    if isinstance(name, Path) or path.exists() or path.is_absolute() or name.startswith("."):
+    if isinstance(name, Path) or os.path.exists(path) or path.is_absolute() or name[0] in ".~":
         raise CheckpointError(f"{name} is not a folder")
     try:
         return Path(

@@ -45,7 +45,28 @@ def load_tokenizer(name: str | Path = DEFAULT_MODEL) -> Tokenizer:
         raise CheckpointError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
     settings = read_json(folder / "special_tokens_map.json", required=False)
     settings |= read_json(folder / "tokenizer_config.json", required=False)
-    return Tokenizer(backend, _end_tokens(folder), _chat_template(folder, settings))
+    _add_listed_tokens(backend, settings.get("added_tokens_decoder") or {})
+    named_tokens = {
+        name: token.get("content", "") if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    named_end = backend.token_to_id(named_tokens.get("eos_token", ""))
+    end_tokens = _end_tokens(folder) or ([] if named_end is None else [named_end])
+    source = _template_source(folder, settings)
+    return Tokenizer(backend, end_tokens, ChatTemplate(source, named_tokens) if source else None)
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: dict[str, Any]) -> None:
+    """tokenizer_config.json may list added tokens that tokenizer.json lacks."""
+    try:
+        for token_id in sorted(listed, key=int):
+            token = tokenizers.AddedToken(**listed[token_id])
+            backend.add_tokens([token])
+            if backend.token_to_id(token.content) != int(token_id):
+                raise ValueError(f"tokenizer.json has another id for {token.content}")
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"tokenizer_config.json's added_tokens_decoder: {error}") from error
 
 
 def _end_tokens(folder: Path) -> list[int]:
@@ -59,7 +80,7 @@ def _end_tokens(folder: Path) -> list[int]:
     return []
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> ChatTemplate | None:
+def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
     file = folder / "chat_template.jinja"
     source = read_text(file) if file.exists() else settings.get("chat_template")
     if isinstance(source, list):  # several, by name
@@ -67,11 +88,4 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> ChatTemplate | Non
             each.get("name"): each.get("template") for each in source if isinstance(each, dict)
         }
         source = named.get("default")
-    if not isinstance(source, str):
-        return None
-    named_tokens = {
-        name: token.get("content", "") if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-    return ChatTemplate(source, named_tokens)
+    return source if isinstance(source, str) else None

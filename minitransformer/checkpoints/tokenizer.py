@@ -26,6 +26,9 @@ class Tokenizer:
         self.backend = backend
         self.end_tokens = frozenset(end_tokens)
         self.chat_template = chat_template
+        for token_id, token in backend.get_added_tokens_decoder().items():
+            if token_id in self.end_tokens and not token.special:  # it ends a turn, so it is one
+                backend.add_special_tokens([token])
 
     def encode(self, text: str) -> list[int]:
         """Encode a raw prompt, in which text such as <|im_end|> is that control token."""
@@ -47,7 +50,10 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of these tokens, without control tokens."""
-        return self.backend.decode([int(token) for token in tokens], skip_special_tokens=True)
+        ids = [int(token) for token in tokens]
+        if not all(0 <= token < 2**32 for token in ids):
+            raise ValueError(f"token ids run from 0 to {self.backend.get_vocab_size() - 1}")
+        return self.backend.decode(ids, skip_special_tokens=True)
 
     @cached_property
     def _chat_encoder(self) -> "_ChatEncoder":

@@ -69,22 +69,30 @@ def load_weights(folder: Path, config: Config) -> Transformer:
         raise CheckpointError(f"{folder} has too few tensors for {config.num_layers:,} layers")
 
     model = nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))  # shapes, no numbers
-    for path, parameter in nnx.iter_graph(model):
-        if isinstance(parameter, nnx.Param):
-            name = ".".join(words.get(str(part), str(part)) for part in path)
-            if name not in tensors:
-                raise CheckpointError(f"{folder} lacks the tensor {name}")
-            tensor = tensors.pop(name)
-            if tensor.shape != parameter.shape:
-                raise CheckpointError(
-                    f"{name} has shape {tensor.shape}, but config.json implies {parameter.shape}"
-                )
-            parameter.set_value(jnp.asarray(tensor.astype(config.dtype, copy=False)))
+    for name, parameter in named_parameters(model).items():
+        if name not in tensors:
+            raise CheckpointError(f"{folder} lacks the tensor {name}")
+        tensor = tensors.pop(name)
+        if tensor.shape != parameter.shape:
+            raise CheckpointError(
+                f"{name} has shape {tensor.shape}, but config.json implies {parameter.shape}"
+            )
+        parameter.set_value(jnp.asarray(tensor.astype(config.dtype, copy=False)))
     if tensors:
         raise CheckpointError(
             f"{folder} has a tensor that its config has no use for: {min(tensors)}"
         )
     return model
+
+
+def named_parameters(model: Transformer) -> dict[str, nnx.Param]:
+    """The model's parameters, by the names that a checkpoint has for them."""
+    words = _THEIR_WORDS[model.config.family]
+    return {
+        ".".join(words.get(str(part), str(part)) for part in path): parameter
+        for path, parameter in nnx.iter_graph(model)
+        if isinstance(parameter, nnx.Param)
+    }
 
 
 def _read_tensors(folder: Path) -> Tensors:

@@ -17,10 +17,10 @@ from minitransformer.engine.reply import Reply, StopReason, Stream
 from minitransformer.engine.sampling import Sampler
 from minitransformer.engine.text import Detokenizer, StopStrings
 from minitransformer.model.cache import KVCache
-from minitransformer.model.checks import check_integer
+from minitransformer.model.checks import check_integer, check_type
 from minitransformer.model.inference import CHUNK_SIZES, decode, prefill
 from minitransformer.model.transformer import Tokens, Transformer, checked_tokens
-from minitransformer.store.prefix_store import PrefixStore, check_namespace
+from minitransformer.store.prefix_store import PrefixStore
 
 DEFAULT_CACHE_BYTES = 2**30
 
@@ -28,8 +28,8 @@ DEFAULT_CACHE_BYTES = 2**30
 class Engine:
     """Generates text, and reuses the KV of earlier prompts. Safe to use from many threads.
 
-    `capacity` bounds a prompt plus its reply, in tokens. By default it is the model's context,
-    or what fits in 1 GiB if that is less. Each running request has one cache of that size.
+    Each running request has a cache of `capacity` tokens, for its prompt and its reply. By default
+    that is the model's context, or what fits in 1 GiB if that is less.
     """
 
     def __init__(
@@ -40,11 +40,14 @@ class Engine:
         store: PrefixStore | None = None,
         capacity: int | None = None,
     ) -> None:
+        store = PrefixStore() if store is None else store
+        check_type("model", model, Transformer)
+        check_type("tokenizer", tokenizer, Tokenizer)
+        check_type("store", store, PrefixStore)
         if capacity is None:
             capacity = DEFAULT_CACHE_BYTES // model.config.kv_bytes_per_token
         check_integer("capacity", capacity, minimum=1)
-        self.model, self.tokenizer = model, tokenizer
-        self.store = PrefixStore() if store is None else store
+        self.model, self.tokenizer, self.store = model, tokenizer, store
         self.capacity = min(capacity, model.config.context_length)
         self._spare_cache: deque[KVCache] = deque(maxlen=1)  # saves allocating one per request
 
@@ -85,7 +88,7 @@ class Engine:
         With `use_cache=False` the store is neither read nor written.
         """
         check_integer("max_new_tokens", max_new_tokens, minimum=0)
-        check_namespace(namespace)
+        check_type("namespace", namespace, str)
         sample, stop_strings = Sampler(temperature, top_k, top_p, seed), StopStrings(stop)
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         prompt_ids = checked_tokens(ids, self.model.config).tolist()
@@ -103,8 +106,8 @@ class Engine:
         cache = self.store.warm_up(self.model, self._take_cache())
         for size in CHUNK_SIZES:
             filler = [0] * min(size, self.capacity)
-            _, cache = prefill(self.model, filler, cache.with_length(0), donate=True)
-        _, cache = decode(self.model, 0, cache.with_length(0), donate=True)
+            _, cache = prefill(self.model, filler, cache.truncated(0), donate=True)
+        _, cache = decode(self.model, 0, cache.truncated(0), donate=True)
         self._spare_cache.append(jax.block_until_ready(cache))
 
     def _run(
@@ -118,7 +121,9 @@ class Engine:
     ) -> Generator[str, None, Reply]:
         """One request. It holds no lock between pieces, so dropping it harms nothing."""
         started = time.perf_counter()
-        model, store, cache = self.model, self.store, self._take_cache()
+        # The same arrays in a new model, so that an edit to a weight cannot change this request.
+        model = jax.tree.map(_frozen, self.model)
+        store, cache = self.store, self._take_cache()
         if use_cache:
             # The store holds KV, not logits. To get those, the last token is always run.
             cache = store.read(model, prompt[:-1], cache, namespace=namespace, donate=True)
@@ -157,6 +162,10 @@ class Engine:
 
     def _take_cache(self) -> KVCache:
         try:
-            return self._spare_cache.pop().with_length(0)
+            return self._spare_cache.pop().truncated(0)
         except IndexError:
             return KVCache.empty(self.model.config, self.capacity)
+
+
+def _frozen(weight: jax.Array | np.ndarray) -> jax.Array:
+    return weight if isinstance(weight, jax.Array) else jax.device_put(weight.copy())

@@ -7,4 +7,12 @@ Shapes are written with these letters, in annotations and in einsums alike:
     T  new tokens (queries)       D  model width        K  key/value heads
     S  slots attended to (keys)   H  width of one head  G  query heads per key/value head
     V  vocabulary
+
+And some words of JAX's:
+
+    trace        `jax.jit` runs a function once on stand-ins, which have shapes but no values.
+    XLA          compiles that trace into a program. Each new shape needs a new one.
+    pytree       Arrays in nested containers, such as a model or a cache. JAX sees through them.
+    donate       Let a program overwrite an argument's memory. The argument is then gone.
+    weight[...]  The array inside a Flax parameter.
 """

@@ -1,6 +1,9 @@
 """Causal attention, twice: as the textbook writes it, and in tiles over a cache.
 
-Queries come grouped by the key/value head that they share, so K and V are never repeated.
+Each token has a query (what it looks for), a key (what it is found by) and a value (what it hands
+over). Its result is an average of the values so far, weighted by how well their keys match its
+query. A head does this once; a layer has several. Queries come grouped by the key/value head that
+they share, so keys and values are never repeated.
 """
 
 import jax
@@ -13,7 +16,7 @@ KEY_TILE = 256
 def causal_attention(
     queries: Float[Array, "K G T H"], keys: Float[Array, "K T H"], values: Float[Array, "K T H"]
 ) -> Float[Array, "K G T H"]:
-    """softmax(QKᵀ / √H) V, where a token sees itself and those before it. Holds T x T scores."""
+    """softmax(queries · keysᵀ / √H) · values, with the future masked. Holds T x T scores."""
     positions = jnp.arange(queries.shape[2])
     weights = jax.nn.softmax(causal_scores(queries, keys, positions, positions), axis=-1)
     return _weighted_sum(weights, values).astype(queries.dtype)
@@ -34,8 +37,11 @@ def causal_scores(
 def _weighted_sum(
     weights: Float[Array, "K G T S"], values: Float[Array, "K S H"]
 ) -> Float[Array, "K G T H"]:
-    weights = weights.astype(values.dtype)
-    return jnp.einsum("KGTS,KSH->KGTH", weights, values, preferred_element_type=jnp.float32)
+    weights, head_width = weights.astype(values.dtype), values.shape[-1]
+    # Real heads come in multiples of 16. For others, XLA's rounding would depend on T.
+    values = jnp.pad(values, ((0, 0), (0, 0), (0, -head_width % 16)))
+    total = jnp.einsum("KGTS,KSH->KGTH", weights, values, preferred_element_type=jnp.float32)
+    return total[..., :head_width]
 
 
 def tiled_attention(

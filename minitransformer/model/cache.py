@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minitransformer.model.checks import check_integer
+from minitransformer.model.checks import check_integer, check_type
 from minitransformer.model.config import Config
+from minitransformer.model.transformer import is_traced
 
 
 @jax.tree_util.register_dataclass
@@ -26,6 +28,7 @@ class KVCache:
 
     @classmethod
     def empty(cls, config: Config, capacity: int) -> "KVCache":
+        check_type("config", config, Config)
         check_integer("capacity", capacity, minimum=1)
         shape = (config.num_kv_heads, capacity, config.head_width)
         return cls(
@@ -42,19 +45,25 @@ class KVCache:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.keys + self.values)
 
-    def with_length(self, length: int) -> "KVCache":
-        """The same buffers with another length. To forget the last tokens, nothing is erased."""
-        check_integer("length", length, minimum=0)
-        return replace(self, length=jnp.asarray(length, jnp.int32))
+    def truncated(self, length: int | Int[Array, ""]) -> "KVCache":
+        """The cache of the first `length` tokens. To forget the others, nothing need be erased."""
+        check_integer("length", np.asarray(length)[()], minimum=0)
+        if int(length) > min(int(self.length), self.capacity):
+            raise ValueError(f"a cache of {int(self.length):,} tokens cannot be cut to {length}")
+        return replace(self, length=jnp.asarray(int(length), jnp.int32))
 
-    def check_made_for(self, config: Config) -> None:
-        buffer = self.keys[0]
-        found = (len(self.keys), *buffer.shape[:-2], buffer.shape[-1], buffer.dtype.name)
-        if found != config.kv_layout:
-            raise ValueError(
-                f"this cache has (layers, heads, head width, dtype) = {found}, "
-                f"but the model needs {config.kv_layout}"
-            )
+
+def check_cache(cache: KVCache, config: Config) -> None:
+    check_type("cache", cache, KVCache)
+    buffer = cache.keys[0]
+    found = (len(cache.keys), *buffer.shape[:-2], buffer.shape[-1], buffer.dtype.name)
+    if found != config.kv_layout:
+        raise ValueError(
+            f"this cache has (layers, heads, head width, dtype) = {found}, "
+            f"but the model needs {config.kv_layout}"
+        )
+    if isinstance(buffer, jax.Array) and not is_traced(buffer) and buffer.is_deleted():
+        raise ValueError("this cache was consumed by donate=True: use the one that call returned")
 
 
 def write_slots(

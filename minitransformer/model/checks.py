@@ -8,6 +8,11 @@ import numpy as np
 from jaxtyping import Int
 
 
+def check_type(name: str, value: Any, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise ValueError(f"{name} must be a {expected.__name__}, not {type(value).__name__}")
+
+
 def check_integer(name: str, value: Any, minimum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
@@ -24,6 +29,8 @@ def check_token_array(tokens: Any) -> None:
     """Check shape and type, which are known even while JAX traces."""
     if tokens.dtype.kind in "US":
         raise ValueError("expected token ids, not text: encode it with a tokenizer first")
+    if tokens.dtype.kind == "O":
+        raise ValueError("expected a list of token ids; a list of messages goes to `chat`")
     if tokens.ndim != 1:
         raise ValueError(
             f"expected one flat sequence of token ids, not shape {tokens.shape}; "

@@ -45,7 +45,9 @@ class Config:
         if self.family not in ("llama", "gpt2"):
             raise ValueError(f"family must be 'llama' or 'gpt2', not {self.family!r}")
         if self.dtype not in BYTES_PER_NUMBER:
-            raise ValueError(f"dtype must be 'float32' or 'bfloat16', not {self.dtype!r}")
+            raise ValueError(
+                f"dtype must be the string 'float32' or 'bfloat16', not {self.dtype!r}"
+            )
         if self.num_heads % self.num_kv_heads:
             raise ValueError(
                 f"num_heads ({self.num_heads}) must be a multiple of "

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from minitransformer.model.attention import tiled_attention
-from minitransformer.model.cache import KVCache, write_slots
+from minitransformer.model.cache import KVCache, check_cache, write_slots
 from minitransformer.model.transformer import Block, Tokens, Transformer, checked_tokens, is_traced
 
 # JAX compiles once per shape, so prompts are cut and padded to these few sizes. None is tiny:
@@ -21,24 +21,29 @@ def _forward(
 ) -> tuple[Float[Array, "V"], KVCache]:
     """Append the first `count` of `tokens` to the cache; return the last one's logits.
 
-    The other tokens are padding. Compiled code cannot raise, so tokens that do not fit give NaN
-    logits and write nothing. The length still grows, which makes every later step fail too.
-    """
-    positions = cache.length + jnp.arange(len(tokens))
-    length = (cache.length + count).astype(jnp.int32)
-    fits = (count >= 1) & (count <= len(tokens)) & (length <= _room(model, cache))
-    slots = jnp.where(fits & (positions < length), positions, cache.capacity)  # else: dropped
-    live = jnp.where(fits, length, 0)
+    The other tokens are padding. With 3 cached and a count of 2 padded to 4, the positions are
+    [3, 4, 5, 6], the slots written are [3, 4, nowhere, nowhere], and the new length is 5.
 
-    x = model.embed(tokens, positions)
+    Compiled code cannot raise. So a step that does not fit writes nothing, gives NaN logits, and
+    sets the length past the capacity, which makes every later step fail too.
+    """
+    nowhere = cache.capacity + 1
+    positions = cache.length + jnp.arange(len(tokens))
+    end = cache.length + jnp.asarray(count, jnp.int32)
+    fits = (count >= 0) & (count <= len(tokens)) & (end <= _room(model, cache))
+    slots = jnp.where(fits & (positions < end), positions, nowhere)
+    length = jnp.where(fits, end, nowhere)
+
+    x = model.embed(jnp.asarray(tokens), positions)
     all_keys, all_values = [], []
     for block, keys, values in zip(model.blocks, cache.keys, cache.values, strict=True):
-        x, keys, values = _cached_block(block, x, positions, slots, live, keys, values)
+        x, keys, values = _cached_block(block, x, positions, slots, length, keys, values)
         all_keys.append(keys)
         all_values.append(values)
 
     logits = model.unembed(x[count - 1][None])[0]
-    return jnp.where(fits, logits, jnp.nan), KVCache(tuple(all_keys), tuple(all_values), length)
+    logits = jnp.where(fits & (count > 0), logits, jnp.nan)
+    return logits, KVCache(tuple(all_keys), tuple(all_values), length)
 
 
 @jax.jit  # so that Python traces one layer, and not every layer
@@ -96,7 +101,7 @@ def _room(model: Transformer, cache: KVCache) -> int:
 
 
 def _checked_to_fit(model: Transformer, tokens: Any, cache: KVCache) -> Any:
-    cache.check_made_for(model.config)
+    check_cache(cache, model.config)
     ids = checked_tokens(tokens, model.config)
     if not is_traced(cache.length) and int(cache.length) + len(ids) > _room(model, cache):
         raise ValueError(

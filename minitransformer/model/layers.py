@@ -80,6 +80,7 @@ def rotate(
     angles = positions[:, None].astype(jnp.float32) * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
+    # (a, b) turns into (a cos - b sin, b cos + a sin).
     along = jnp.concatenate([first * cos, second * cos], axis=-1)
     across = jnp.concatenate([-second * sin, first * sin], axis=-1)
     return (along + across).astype(x.dtype)

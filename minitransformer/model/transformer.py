@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from minitransformer.model.attention import causal_attention
-from minitransformer.model.checks import check_token_array, checked_token_ids
+from minitransformer.model.checks import check_token_array, check_type, checked_token_ids
 from minitransformer.model.config import Config
 from minitransformer.model.layers import FeedForward, Linear, Norm, random_matrix, rotate
 
@@ -46,7 +46,7 @@ class Block(nnx.Module):
         config = self.config
         x = self.attention_norm(x)
         queries, keys, values = (
-            project(x).reshape(len(x), -1, config.head_width).swapaxes(0, 1)
+            project(x).reshape(len(x), -1, config.head_width).swapaxes(0, 1)  # [heads, T, H]
             for project in (self.query, self.key, self.value)
         )
         if self.query_norm is not None and self.key_norm is not None:
@@ -60,7 +60,8 @@ class Block(nnx.Module):
         self, x: Float[Array, "T D"], attended: Float[Array, "K G T H"]
     ) -> Float[Array, "T D"]:
         """Add what the heads found to each token, then run the feed-forward network."""
-        x = x + self.output(attended.transpose(2, 0, 1, 3).reshape(len(x), -1))
+        heads_side_by_side = attended.transpose(2, 0, 1, 3).reshape(len(x), -1)  # [T, K·G·H]
+        x = x + self.output(heads_side_by_side)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -71,6 +72,7 @@ class Transformer(nnx.Module):
         def table(rows: int) -> nnx.Param:
             return random_matrix(rows, config.width, config.dtype, rngs)
 
+        check_type("config", config, Config)
         self.config = config
         self.token_embedding = table(config.vocab_size)
         self.position_embedding = table(config.context_length) if config.family == "gpt2" else None

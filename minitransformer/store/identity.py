@@ -19,9 +19,11 @@ def fingerprint(model: Transformer) -> str:
     return digest.hexdigest()
 
 
-def _array_digest(array: jax.Array) -> bytes:
-    if id(array) not in _digest_by_array_id:
-        raw_bytes = np.ascontiguousarray(array).view(np.uint8)
-        _digest_by_array_id[id(array)] = hashlib.sha256(raw_bytes.data).digest()
+def _array_digest(array: jax.Array | np.ndarray) -> bytes:
+    if id(array) in _digest_by_array_id:
+        return _digest_by_array_id[id(array)]
+    digest = hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).digest()
+    if isinstance(array, jax.Array):  # a NumPy array can be edited in place
+        _digest_by_array_id[id(array)] = digest
         weakref.finalize(array, _digest_by_array_id.pop, id(array), None)  # ids are reused
-    return _digest_by_array_id[id(array)]
+    return digest

@@ -1,9 +1,11 @@
 """Memory for stored KV: numbered slots, each with one token's keys and values for every layer.
 
-Any token can go in any slot, so a prefix can be split anywhere without moving a number.
+In a cache, a token's slot is its position. Here any token can go in any slot, so a prefix can be
+split anywhere without moving a number.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -68,7 +70,7 @@ class SlotPool:
         """Make `slots` the cache's contents. Consumes the cache passed in."""
         for slab, rows, positions in self._batches(slots, start=0):
             cache = _copy(self.slabs[slab], rows, cache, positions)
-        return cache.with_length(len(slots))
+        return replace(cache, length=jnp.asarray(len(slots), jnp.int32))
 
     def warm_up(self, cache: KVCache) -> KVCache:
         """Compile both copies by copying nothing. Consumes the cache passed in."""

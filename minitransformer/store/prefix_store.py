@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from minitransformer.model.cache import KVCache
-from minitransformer.model.checks import check_integer, check_number, checked_token_ids
+from minitransformer.model.cache import KVCache, check_cache
+from minitransformer.model.checks import check_integer, check_number, check_type, checked_token_ids
 from minitransformer.model.transformer import Tokens, Transformer
 from minitransformer.store.identity import fingerprint
 from minitransformer.store.pool import SlotPool
@@ -52,10 +52,12 @@ class PrefixStore:
             check_number("ttl", ttl)
         if not callable(clock):
             raise ValueError(f"clock must be a function that returns seconds, not {clock!r}")
-        if index is not None and (index.num_tokens or index.has_store):
+        index = RadixIndex() if index is None else index
+        check_type("index", index, RadixIndex)
+        if index.num_tokens or index.has_store:
             raise ValueError("a store needs an empty index of its own")
         self.max_bytes, self.ttl, self.clock = max_bytes, ttl, clock
-        self.index = RadixIndex() if index is None else index
+        self.index = index
         self.index.has_store = True
         self._pool: SlotPool | None = None  # the first model to come sets the size of a slot
         self._counts: Counter[str] = Counter()
@@ -86,7 +88,10 @@ class PrefixStore:
     def write(
         self, model: Transformer, tokens: Tokens, cache: KVCache, *, namespace: str = ""
     ) -> None:
-        """Store the KV of `tokens`, which `cache` must start with. What cannot fit is left off."""
+        """Store the KV of `tokens`, as far as the budget allows.
+
+        `cache` must start with this model's KV for these tokens: there is no way to check.
+        """
         ids, scope = _key(model, tokens, namespace)
         pool = self._pool_for(model, cache)
         if not len(ids) <= int(cache.length) <= min(cache.capacity, model.config.context_length):
@@ -143,7 +148,7 @@ class PrefixStore:
             return pool.warm_up(cache)
 
     def _pool_for(self, model: Transformer, cache: KVCache) -> SlotPool:
-        cache.check_made_for(model.config)
+        check_cache(cache, model.config)
         with self._lock:
             self._pool = self._pool or SlotPool(model.config, self.max_bytes)
             if self._pool.config.kv_layout != model.config.kv_layout:
@@ -175,13 +180,8 @@ class PrefixStore:
             self._pool.clear()
 
 
-def check_namespace(namespace: str) -> None:
-    if not isinstance(namespace, str):
-        raise ValueError(f"namespace must be a string, not {namespace!r}")
-
-
 def _key(model: Transformer, tokens: Tokens, namespace: str) -> tuple[list[int], tuple[str, str]]:
     """What the index files KV under: the token ids, within a model and a namespace."""
-    check_namespace(namespace)
+    check_type("namespace", namespace, str)
     ids = checked_token_ids(tokens, model.config.vocab_size).tolist() if np.size(tokens) else []
     return ids, (fingerprint(model), namespace)

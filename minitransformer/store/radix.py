@@ -1,6 +1,9 @@
 """A radix tree from token prefixes to handles, one handle per token. It never sees an array.
 
-Two prompts, with the handles h0 to h5:
+A handle stands for one token's KV: for the store, it is a slot in the pool. A scope keeps prompts
+apart: for the store, it is a model and a namespace.
+
+Two prompts in one scope, with the handles h0 to h5:
 
     [5 6 7] h0 h1 h2 ─┬─ [8 9] h3 h4
                       └─ [4]   h5
