@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-peers lint
+.PHONY: demo test test-peers lint record
 
 demo: .venv/has-package
 	$(BIN)/minitransformer demo $(ARGS)
@@ -14,6 +14,10 @@ test: .venv/has-dev
 # Compares with transformers. Installs PyTorch and downloads SmolLM2 and GPT-2.
 test-peers: .venv/has-peers
 	$(BIN)/pytest tests/peers $(ARGS)
+
+# Measures this device into benchmarks/results.
+record: .venv/has-peers
+	$(BIN)/python -m benchmarks.record $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -1,13 +1,12 @@
 """Small models and engines, and the comparisons that the tests share."""
 
-from contextlib import contextmanager
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 import minitransformer as mt
+from minitransformer.bench.plans import Plan
 
 TOLERANCE = 1e-4
 BIASES = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
@@ -15,6 +14,21 @@ FAMILIES = {
     "llama": {},
     "gpt2": {"family": "gpt2", "num_kv_heads": 4, "tied_embeddings": True, **BIASES},
 }
+SMALL_PLAN = Plan(
+    shape="tiny",
+    rounds=1,
+    model_lengths=(16, 32, 64),
+    attention_lengths=(16, 32),
+    head_widths=(8, 16),
+    width_sweep_length=16,
+    prefixes=(20, 40),
+    suffixes=(5, 9),
+    contexts=(10, 30),
+    cases=((0, 16), (30, 5), (30, 1)),
+    matrix_size=64,
+    stream_bytes=2**16,
+    capacity=64,
+)
 
 
 def small_model(family="llama", seed=0, **changes):
@@ -66,19 +80,3 @@ class Clock:
 
     def __call__(self):
         return self.now
-
-
-@contextmanager
-def compilations():
-    """Collects an entry for each program that XLA compiles meanwhile."""
-    seen = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

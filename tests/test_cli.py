@@ -65,6 +65,8 @@ def test_generate_from_a_bfloat16_folder_without_pytorch(tmp_path):
     [
         (["generate", "", "--model", "tiny"], b"", "the prompt is empty"),
         (["generate", "-", "--model", "tiny"], b"caf\xe9", "utf-8"),
+        (["bench", "speed"], b"", "suite must be one of"),
+        (["bench", "decode", "--shape", "7B"], b"", "shape must be one of"),
         (["demo"], b"", "could not download HuggingFaceTB/SmolLM2-135M-Instruct.*--model tiny"),
     ],
 )

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitransformer as mt
+from minitransformer.bench.timing import compilations
 from minitransformer.engine import engine as engine_module
 from minitransformer.engine.sampling import Sampler
 from tests import oracle
 from tests.helpers import (
     assert_close,
     assert_equals_cold,
-    compilations,
     random_tokens,
     small_engine,
     small_model,

@@ -2,12 +2,13 @@
 
 import io
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import minitransformer as mt
-from minitransformer.cli.terminal import notice, print_stream
+from minitransformer.cli.terminal import print_stream, run_command
 
 app = typer.Typer(
     help="See how attention, the KV cache and prompt caching work, on a real model.",
@@ -19,13 +20,13 @@ app = typer.Typer(
 Model = Annotated[str, typer.Option(help="A Hugging Face id, a folder, or 'tiny' (no download).")]
 Capacity = Annotated[
     int | None,
-    typer.Option(min=1, help="Most tokens in prompt plus reply. Default: the context, to 1 GiB."),
+    typer.Option(help="Most tokens in prompt plus reply. Default: the context, to 1 GiB."),
 ]
-MaxNewTokens = Annotated[int, typer.Option(min=0, help="Most tokens in a reply.")]
-Temperature = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
-TopK = Annotated[int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")]
-TopP = Annotated[float, typer.Option(min=0, max=1, help="Sample within this much probability.")]
-Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
+MaxNewTokens = Annotated[int, typer.Option(help="Most tokens in a reply.")]
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
+TopP = Annotated[float, typer.Option(help="Sample within this much probability.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the reply at this text. Repeatable.")]
 
 
@@ -93,15 +94,33 @@ def chat(
     )
 
 
+@app.command()
+def bench(
+    suite: Annotated[
+        str, typer.Argument(help="scaling, prefix, decode, roofline, equivalence or all.")
+    ],
+    full: Annotated[
+        bool, typer.Option("--full/--quick", help="Quick takes about a minute a suite.")
+    ] = False,
+    shape: Annotated[
+        str | None, typer.Option(help="tiny, 15M, 135M, 1B or 8B. Default: by device.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="float32 or bfloat16. Default: by device.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="Each run gets a new folder in this one.")] = Path(
+        "bench-results"
+    ),
+) -> None:
+    """Time this device with random weights, and write a table, a figure and a JSON file."""
+    from minitransformer.cli.bench import run_bench
+
+    run_bench(suite, full, shape, dtype, out)
+
+
 def _standard_input() -> io.TextIOWrapper:
     return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
-    try:
-        app(prog_name="minitransformer")
-    except ValueError as error:
-        notice(f"error: {error}", style="red")
-        sys.exit(2)
+    run_command(app, "minitransformer")

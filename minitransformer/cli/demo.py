@@ -11,7 +11,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from minitransformer.cli import survey
-from minitransformer.cli.terminal import COMPUTED, REUSED, notices, output, printable
+from minitransformer.cli.terminal import notices, output, printable
+from minitransformer.colours import COMPUTED, REUSED
 from minitransformer.engine.engine import Engine
 from minitransformer.engine.reply import Reply
 

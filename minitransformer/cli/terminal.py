@@ -1,9 +1,11 @@
 """Printing. What a user or a model wrote stays text: never markup, never a control code."""
 
+import io
 import re
 import sys
 from typing import TYPE_CHECKING
 
+import typer
 from rich.console import Console
 
 if TYPE_CHECKING:
@@ -11,8 +13,6 @@ if TYPE_CHECKING:
 
 output = Console(markup=False, emoji=False, highlight=False)
 notices = Console(markup=False, emoji=False, highlight=False, stderr=True)
-
-REUSED, COMPUTED = "#0072B2", "#E69F00"  # blue and orange, which colour-blind readers tell apart
 
 
 def printable(text: str) -> str:
@@ -23,6 +23,17 @@ def printable(text: str) -> str:
 
 def notice(text: str, style: str = "dim") -> None:
     notices.print(printable(text), style=style, soft_wrap=True)
+
+
+def run_command(app: typer.Typer, name: str) -> None:
+    """Run a command line. Bad input gets one line and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
+    try:
+        app(prog_name=name)
+    except ValueError as error:
+        notice(f"error: {error}", style="red")
+        sys.exit(2)
 
 
 def print_stream(stream: "Stream") -> "Reply":

@@ -1,0 +1,1 @@
+"""Comparisons with other libraries, and recorded results. Not part of the installed package."""

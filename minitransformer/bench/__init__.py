@@ -1,0 +1,1 @@
+"""Benchmarks: how time is taken (`timing`), at what sizes (`plans`), and one module per suite."""

@@ -1,0 +1,67 @@
+"""Cached against uncached outputs on this device. A time means nothing if these differ."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from minitransformer.bench.plans import SHAPES, Plan
+from minitransformer.bench.results import Check, SuiteResult
+from minitransformer.bench.timing import Timer
+from minitransformer.bench.workloads import bench_engine, random_model, random_tokens
+from minitransformer.model.cache import KVCache
+from minitransformer.model.config import Config
+from minitransformer.model.inference import decode, prefill
+from minitransformer.model.transformer import Transformer
+
+TOLERANCE = 1e-4
+_LLAMA = replace(SHAPES["15M"], num_layers=2)
+_GPT2 = Config(family="gpt2", context_length=1024, num_kv_heads=4, tied_embeddings=True)
+# The default precision and bfloat16 round more coarsely: their drift is shown, and not judged.
+_RUNS = (
+    ("Llama, float32", _LLAMA, "highest", TOLERANCE),
+    ("GPT-2, float32", _GPT2, "highest", TOLERANCE),
+    ("Llama, float32 at default precision", _LLAMA, "default", None),
+    ("Llama, bfloat16", replace(_LLAMA, dtype="bfloat16"), "default", None),
+)
+
+
+def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
+    """Uses small models of its own, so that the bound means the same for every plan."""
+    checks = []
+    for title, config, precision, bound in _RUNS:
+        timer.progress(title)
+        for name, difference in differences(random_model(config), precision).items():
+            checks.append(Check(f"{title}: {name}", difference, bound))
+    return SuiteResult(checks=checks)
+
+
+def differences(model: Transformer, precision: str = "highest") -> dict[str, float | None]:
+    """The largest logit differences. The plain pass always runs at the highest precision."""
+    tokens, length, capacity = random_tokens(320), 312, 512
+    with jax.default_matmul_precision("highest"):
+        plain = np.asarray(jax.jit(Transformer.__call__)(model, np.array(tokens)))
+    with jax.default_matmul_precision(precision):
+        cold, cache = prefill(
+            model, tokens[:length], KVCache.empty(model.config, capacity), donate=True
+        )
+        decoded = []
+        for token in tokens[length:]:
+            logits, cache = decode(model, token, cache, donate=True)
+            decoded.append(logits)
+        engine = bench_engine(model, capacity)
+        engine.generate(tokens[: length - 12], 0)
+        hit = engine.generate(tokens[:length], 1)
+    if hit.cached_tokens != length - 12:
+        raise ValueError(f"expected a hit of {length - 12} tokens, not {hit.cached_tokens}")
+    return {
+        "prefill against the plain pass": largest_difference(cold, plain[length - 1]),
+        "decode against the plain pass": largest_difference(decoded, plain[length:]),
+        "a store hit against cold": largest_difference(hit.logits, cold),
+    }
+
+
+def largest_difference(first: Any, second: Any) -> float | None:
+    difference = np.abs(np.asarray(first) - np.asarray(second)).max()
+    return float(difference) if np.isfinite(difference) else None

@@ -1,0 +1,162 @@
+"""One figure per suite. Titles state what this run found."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
+
+from minitransformer.bench.results import Measurement, SuiteResult
+from minitransformer.bench.scaling import size_of
+from minitransformer.bench.tables import case_name
+from minitransformer.colours import ATTENTION, COMPUTED, REFERENCE, REUSED, WHOLE_MODEL
+
+_PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.10g}")
+
+
+def scaling_figure(suite: SuiteResult) -> Figure:
+    figure, panels = new_figure(2)
+    found = suite.findings
+    for axes, size, meaning in zip(
+        panels, "nd", ("prompt tokens", "heads x head width"), strict=True
+    ):
+        model = "whole model" if size == "n" else "one-layer model"
+        for part, label, colour, marker in [
+            ("attention", "one layer's attention", ATTENTION, "o"),
+            ("model", model, WHOLE_MODEL, "s"),
+        ]:
+            points = suite.series(f"{part}_{size}")
+            sizes = [size_of(point) for point in points]
+            plot_timings(axes, sizes, points, label=label, color=colour, marker=marker)
+            per_flop = 1000 * points[-1].timing.median / points[-1].flops
+            counted = "FLOPs, scaled to fit" if part == "model" else None
+            axes.plot(
+                sizes, [p.flops * per_flop for p in points], ":", color=REFERENCE, label=counted
+            )
+        log_axes(axes, sorted({size_of(p) for p in suite.measurements if p.series[-1] == size}))
+        axes.set(xlabel=f"{size} ({meaning})", ylabel="time (ms)")
+        axes.set_ylim(bottom=axes.get_ylim()[0] / 2)  # room for the legend
+        axes.set_title(
+            f"At the largest sizes, attention grows as "
+            f"${size}^{{{found[f'attention_{size}_time_exponent']:.2f}}}$\n"
+            f"and the model as ${size}^{{{found[f'model_{size}_time_exponent']:.2f}}}$"
+        )
+        axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def prefix_figure(suite: SuiteResult) -> Figure:
+    pairs = list(zip(suite.series("cold"), suite.series("hit"), strict=True))
+    suffixes = sorted({hit.new for _, hit in pairs})
+    figure, panels = new_figure(len(suffixes), sharey=True)
+    for axes, suffix in zip(panels, suffixes, strict=True):
+        colds, hits = zip(*(pair for pair in pairs if pair[1].new == suffix), strict=True)
+        prefixes = [hit.cached for hit in hits]
+        plot_timings(axes, prefixes, colds, label="cold", color=COMPUTED, marker="s")
+        plot_timings(axes, prefixes, hits, label="prefix reused", color=REUSED, marker="o")
+        log_axes(axes, prefixes)
+        axes.set(xlabel="prefix (tokens)", ylabel="time to first token (ms)")
+        axes.set_title(
+            f"With {suffix:,} new tokens, a hit on {prefixes[-1]:,}\n"
+            f"is {colds[-1].timing.median / hits[-1].timing.median:.1f} times as fast as cold"
+        )
+        axes.legend(frameon=False)
+    return figure
+
+
+def decode_figure(suite: SuiteResult) -> Figure:
+    figure, (both, alone) = new_figure(2)
+    without, cached = suite.series("without_cache"), suite.series("with_cache")
+    contexts = [point.cached for point in cached]
+    plot_timings(both, contexts, without, label="no cache", color=COMPUTED, marker="s")
+    for axes in (both, alone):
+        plot_timings(axes, contexts, cached, label="KV cache", color=REUSED, marker="o")
+        axes.set(xlabel="context (tokens)", ylabel="time per token (ms)")
+        axes.legend(frameon=False)
+    log_axes(both, contexts)
+    first, last = cached[0].timing.median, cached[-1].timing.median
+    saving = without[-1].timing.median / last
+    both.set_title(
+        f"At {contexts[-1]:,} tokens, the cache makes\na step {saving:,.0f} times as fast"
+    )
+    alone.set_title(
+        f"A cached step takes {last / first:.1f} times as long\n"
+        f"at {contexts[-1]:,} tokens as at {contexts[0]:,}"
+    )
+    alone.set(xlim=(0, None), ylim=(0, None))
+    alone.xaxis.set_major_formatter(_PLAIN_NUMBERS)
+    return figure
+
+
+def roofline_figure(suite: SuiteResult) -> Figure:
+    ratios = {case_name(p): p.timing.median / p.floor for p in suite.measurements if p.floor}
+    rate, bandwidth = (
+        (suite.findings[name] or 0) / 1e9 for name in ("flops_per_second", "bytes_per_second")
+    )
+    return _ratio_bars(
+        ratios,
+        f"Steps take {min(ratios.values()):.1f} to {max(ratios.values()):.1f} times their floor\n"
+        f"at {rate:,.0f} GFLOP/s and {bandwidth:,.0f} GB/s",
+        "time / floor (1 is the device's limit)",
+    )
+
+
+def transformers_figure(suite: SuiteResult) -> Figure:
+    pairs = zip(suite.series("minitransformer"), suite.series("transformers"), strict=True)
+    ratios = {case_name(ours): ours.timing.median / peer.timing.median for ours, peer in pairs}
+    wins = sum(ratio < 1 for ratio in ratios.values())
+    title = f"minitransformer is the faster in {wins} of {len(ratios)} cases"
+    return _ratio_bars(ratios, title, "our time / transformers' time (under 1 is faster)")
+
+
+FIGURES: dict[str, Callable[[SuiteResult], Figure]] = {
+    "scaling": scaling_figure,
+    "prefix": prefix_figure,
+    "decode": decode_figure,
+    "roofline": roofline_figure,
+    "transformers": transformers_figure,
+}
+
+
+def new_figure(panels: int, **options: Any) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(max(5 * panels, 6.5), 4.2), dpi=110, layout="constrained")
+    row = list(figure.subplots(1, panels, squeeze=False, **options)[0])
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="0.92")
+        axes.set_axisbelow(True)
+    return figure, row
+
+
+def plot_timings(
+    axes: Axes, sizes: Sequence[int], points: Sequence[Measurement], **style: Any
+) -> None:
+    """Medians in milliseconds, with bars from the fastest sample to the slowest."""
+    timings = [point.timing for point in points]
+    median, fastest, slowest = (
+        1000 * np.array([(t.median, t.fastest, t.slowest) for t in timings]).T
+    )
+    axes.errorbar(sizes, median, (median - fastest, slowest - median), capsize=2, **style)
+
+
+def log_axes(axes: Axes, sizes: Sequence[int]) -> None:
+    axes.set(xscale="log", yscale="log")
+    axes.set_xticks(sizes)
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(_PLAIN_NUMBERS)
+
+
+def _ratio_bars(ratios: dict[str, float], title: str, label: str) -> Figure:
+    figure, (axes,) = new_figure(1)
+    bars = axes.barh(list(ratios), list(ratios.values()), color=WHOLE_MODEL)
+    axes.bar_label(bars, fmt="%.2f", padding=4, bbox={"color": "white", "pad": 1})
+    axes.axvline(1, color=REFERENCE, linestyle="--", zorder=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    axes.set(title=title, xlabel=label, ylabel="cached + new tokens")
+    return figure

@@ -1,0 +1,1 @@
+"""What the lessons use and need not show: figures, exercise checks and sizes for experiments."""

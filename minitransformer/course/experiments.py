@@ -1,0 +1,61 @@
+"""The timed experiments of lessons 2 and 6. `python -m benchmarks.record` runs them too."""
+
+from functools import partial
+
+import jax
+
+from minitransformer.bench import scaling
+from minitransformer.bench.plans import Plan
+from minitransformer.bench.prefix import hit_against_cold
+from minitransformer.bench.results import Measurement, SuiteResult
+from minitransformer.bench.timing import Timer
+from minitransformer.bench.workloads import (
+    bench_engine,
+    random_model,
+    step_measurement,
+    time_per_token,
+)
+from minitransformer.engine.engine import Engine
+from minitransformer.model.transformer import Transformer
+
+
+def lesson_plan() -> Plan:
+    """The same small model everywhere. An accelerator needs longer prompts to be kept busy."""
+    if jax.default_backend() == "cpu":
+        return Plan(model_lengths=(256, 512, 1024, 2048, 4096, 8192))
+    lengths = (512, 1024, 2048, 4096, 8192, 16_384, 32_768)
+    return Plan(
+        model_lengths=lengths,
+        attention_lengths=lengths,
+        width_sweep_length=4096,
+        prefixes=(1000, 2000, 4000, 8000, 16_000),
+        capacity=32_768,
+    )
+
+
+def decode_after_hit_and_cold(engine: Engine, length: int, timer: Timer) -> list[Measurement]:
+    """Time per reply token for one prompt, once computed afresh and once found in the store."""
+    cases = {
+        "decode_after_cold": partial(time_per_token, engine, length, use_cache=False),
+        "decode_after_hit": partial(time_per_token, engine, length, use_cache=True),
+    }
+    cases["decode_after_hit"]()  # stores the prompt
+    timings = timer.compare(cases, "decode after a hit and after cold")
+    return [step_measurement(name, engine.model.config, length, 1, timings[name]) for name in cases]
+
+
+def lesson_2(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
+    """As a suite. It uses the lesson's model and sizes, not those passed in."""
+    plan = lesson_plan()
+    return scaling.run(random_model(plan.config), plan, timer)
+
+
+def lesson_6(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
+    """As a suite. It uses the lesson's model and sizes, not those passed in."""
+    plan = lesson_plan()
+    engine = bench_engine(random_model(plan.config), plan.capacity)
+    engine.warm_up()
+    return SuiteResult(
+        hit_against_cold(engine, plan.prefixes, plan.suffixes, timer)
+        + decode_after_hit_and_cold(engine, plan.prefixes[-1] + plan.suffixes[-1], timer)
+    )
