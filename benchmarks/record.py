@@ -15,6 +15,7 @@ import typer
 from minitransformer.bench.environment import describe_environment
 from minitransformer.bench.plans import plan_for
 from minitransformer.bench.runner import SUITES, run_suites
+from minitransformer.bench.tables import device_name
 from minitransformer.cli.bench import new_folder
 from minitransformer.cli.terminal import output, run_command
 from minitransformer.course import experiments
@@ -53,8 +54,7 @@ def record(
     if not result.passed:
         output.print(f"A check failed, so nothing was recorded. See {unfinished}")
         raise typer.Exit(1)
-    cores = f" {environment['cpu_cores']} cores" if environment["backend"] == "cpu" else ""
-    folder = results / re.sub(r"\W+", "-", f"{environment['device']}{cores}".lower()).strip("-")
+    folder = results / re.sub(r"\W+", "-", device_name(environment).lower()).strip("-")
     folder.mkdir(exist_ok=True)
     for file in sorted(unfinished.iterdir()):
         file.replace(folder / file.name)

@@ -41,6 +41,17 @@ def test_cases_take_turns_and_warm_ups_are_dropped():
     assert (slow.median, slow.samples, slow.compile_time) == (pytest.approx(6), 3, 0)
 
 
+@pytest.mark.parametrize(("really_takes", "samples"), [(0.001, 30), (0.07, 5), (2, 3)])
+def test_extra_rounds_are_bounded_by_the_time_really_spent(really_takes, samples):
+    clock = Clock()
+
+    def case():
+        clock.now += really_takes
+        return Seconds(0.001)
+
+    assert Timer(clock=clock).time(case).samples == samples
+
+
 def test_the_timer_waits_for_results():
     clock = Clock()
 
@@ -58,7 +69,7 @@ def test_a_call_that_compiles_is_not_a_sample():
         double(np.ones(3))
         return Seconds(next(reported))
 
-    timing = Timer().time(case)
+    timing = Timer(seconds_per_case=0).time(case)
     assert timing.slowest == 2
     assert timing.compile_time > 0
     with pytest.raises(ValueError, match="compiles on every call"):

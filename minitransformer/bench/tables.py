@@ -1,6 +1,7 @@
 """A suite's result as Markdown tables."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from minitransformer.bench.results import Measurement, Result, SuiteResult
 from minitransformer.bench.timing import Timing
@@ -20,10 +21,15 @@ _PAIRS = (
 )
 
 
-def describe_run(result: Result) -> str:
-    environment, plan = result.environment, result.plan
+def device_name(environment: dict[str, Any]) -> str:
     cores = f", {environment['cpu_cores']} cores" if environment["backend"] == "cpu" else ""
-    return f"{environment['device']}{cores}; shape {plan['shape']}, {plan['dtype']}"
+    return f"{environment['device']}{cores}"
+
+
+def describe_run(result: Result) -> str:
+    return (
+        f"{device_name(result.environment)}; shape {result.plan['shape']}, {result.plan['dtype']}"
+    )
 
 
 def case_name(point: Measurement) -> str:

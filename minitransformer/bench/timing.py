@@ -57,13 +57,15 @@ class Timer:
         """Time several functions in turns."""
         samples: dict[Name, list[float]] = {name: [] for name in cases}
         compile_time = dict.fromkeys(cases, 0.0)
-        done = 0
-        while self._needs_another_round(done, list(samples.values())):
+        done, deadline = 0, self.clock() + self.seconds_per_case * len(cases)
+        while done < self.rounds or (done < MOST_ROUNDS and self.clock() < deadline):
             for number, (name, case) in enumerate(cases.items(), start=1):
                 self.progress(f"{title}: round {done + 1}, case {number} of {len(cases)}")
+                started = self.clock()
                 seconds, compiling = self._call(case)
                 if compiling or (done == 0 and seconds < 1):
                     compile_time[name] += compiling
+                    deadline += self.clock() - started  # a warm-up uses up no rounds
                     seconds, compiling = self._call(case)
                 if compiling:
                     raise ValueError(f"{name!r} compiles on every call: jit it once, outside it")
@@ -73,10 +75,6 @@ class Timer:
             name: Timing(statistics.median(taken), min(taken), max(taken), done, compile_time[name])
             for name, taken in samples.items()
         }
-
-    def _needs_another_round(self, done: int, samples: list[list[float]]) -> bool:
-        time_is_left = sum(map(sum, samples)) < self.seconds_per_case * len(samples)
-        return done < self.rounds or (done < MOST_ROUNDS and time_is_left)
 
     def _call(self, case: Callable[[], Any]) -> tuple[float, float]:
         """Seconds taken, and seconds spent compiling."""
