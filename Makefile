@@ -3,10 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-peers lint record
+.PHONY: demo test test-peers test-lessons lint record lessons notebooks
 
 demo: .venv/has-package
 	$(BIN)/minitransformer demo $(ARGS)
+
+lessons: .venv/has-lessons
+	$(BIN)/jupyter lab --ServerApp.root_dir=. lessons/01_attention.ipynb $(ARGS)
+
+# Runs the lessons' sources, and stores the notebooks with their output.
+notebooks: .venv/has-lessons
+	$(BIN)/python -m lessons.build $(ARGS)
+
+test-lessons: .venv/has-lessons
+	$(BIN)/python -m lessons.build --dry-run $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
@@ -31,6 +41,6 @@ lint: .venv/has-dev
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/has-dev .venv/has-peers: .venv/has-%: .venv/has-package
+.venv/has-dev .venv/has-peers .venv/has-lessons: .venv/has-%: .venv/has-package
 	$(INSTALL) --editable '.[dev,$*]'
 	@touch $@

@@ -1,0 +1,1 @@
+"""The course. Edit `sources/`, then run `make notebooks`."""

@@ -1,0 +1,71 @@
+"""Make the notebooks from their sources: `python -m lessons.build [--dry-run] [NUMBER ...]`."""
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import Annotated
+
+import jupytext
+import nbformat
+import typer
+from nbclient import NotebookClient
+
+LESSONS = Path(__file__).parent
+SOURCES = sorted((LESSONS / "sources").glob("*.py"))
+_MACHINE_PATH = re.compile(
+    r"(?<![\w.])/(home|Users|root|tmp|usr|opt|var|work)\b/|\b[A-Z]:\\|site-packages"
+)
+
+
+def notebook_path(source: Path) -> Path:
+    return LESSONS / f"{source.stem}.ipynb"
+
+
+def from_source(source: Path) -> nbformat.NotebookNode:
+    """The lesson's cells, with the shared set-up cell after its opening text."""
+    cells = jupytext.read(source, fmt="py:percent").cells
+    setup = (LESSONS / "setup_cell.py").read_text(encoding="utf-8").strip()
+    cells.insert(1, nbformat.v4.new_code_cell(setup))
+    for number, cell in enumerate(cells):
+        cell.id, cell.metadata = f"cell-{number}", {}  # the same on every build, for small diffs
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+
+
+def faults_in_output(notebook: nbformat.NotebookNode) -> list[str]:
+    faults = []
+    for cell in notebook.cells:
+        if cell.cell_type == "code" and cell.execution_count is None:
+            faults.append(f"{cell.id} was not run")
+        for output in cell.get("outputs", []):
+            text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
+            if output.output_type == "error" or output.get("name") == "stderr":
+                faults.append(f"{cell.id} has a warning or an error: {text}")
+            if _MACHINE_PATH.search(text):
+                faults.append(f"{cell.id} shows a path: {text}")
+            if "image/png" in output.get("data", {}) and "image/png" not in output.metadata:
+                faults.append(f"{cell.id} has a figure without alt text")
+    return faults
+
+
+def build(
+    numbers: Annotated[list[int] | None, typer.Argument(help="Lessons. Default: all.")] = None,
+    dry_run: Annotated[bool, typer.Option(help="Run and check them, but write nothing.")] = False,
+) -> None:
+    """Run each lesson in a fresh kernel, and store it with its output."""
+    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
+    for source in SOURCES:
+        if numbers and int(source.stem[:2]) not in numbers:
+            continue
+        notebook, started = from_source(source), time.perf_counter()
+        NotebookClient(notebook, record_timing=False, store_widget_state=False).execute(cwd=LESSONS)
+        if faults := faults_in_output(notebook):
+            raise SystemExit("\n".join([source.name, *faults]))
+        if not dry_run:
+            nbformat.write(notebook, notebook_path(source))
+        print(f"{source.stem}: {time.perf_counter() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    typer.run(build)

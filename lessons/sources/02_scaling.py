@@ -1,0 +1,217 @@
+# %% [markdown]
+r"""
+# 2. Is twice the prompt four times the work?
+
+"Attention costs $O(n^2 d)$" is the best-known fact about transformers, for a prompt of $n$ tokens
+and a model of width $d$. It is often shortened to "transformers are quadratic". In this lesson you
+count the work, time it on your own device, and find out where the short version goes wrong.
+
+All that you need of lesson 1 is this: in attention, each token's *query* meets the *key* of each
+token up to itself, and the resulting weights average those tokens' *values*. Allow 25 minutes, and
+close other busy programs, since cells here take timings.
+
+**Predict first.** A large model, with $d = 4{,}096$, reads a prompt of 1,024 tokens and then one of
+2,048. Is the second about 2, 3 or 4 times the work?
+"""
+
+# %%
+import minitransformer as mt
+from minitransformer.bench import scaling
+from minitransformer.bench.fits import fitted_crossover
+from minitransformer.bench.timing import Timer
+from minitransformer.bench.workloads import random_model
+from minitransformer.course import charts
+from minitransformer.course.checking import check, solution
+from minitransformer.course.experiments import lesson_plan
+from minitransformer.model import costs
+
+# %% [markdown]
+r"""
+## Counting
+
+Work is counted in *FLOPs*, floating-point operations. A dot product of two vectors of length $m$
+is $m$ multiplies and about $m$ adds: $2m$ FLOPs. That one rule is enough for a whole layer.
+
+**Attention.** Take one pair of tokens. In a head of width $H$ their score is a dot product, $2H$
+FLOPs, and adding the weighted value to the output is $2H$ more. The heads' widths add up to $d$, so
+a pair costs $4d$. Textbook code computes all $n^2$ pairs before it masks half, for $4 n^2 d$.
+
+**The matrices.** The rest of a layer multiplies each token's vector by learned matrices. Every
+weight meets every token in one multiply and one add, so $W$ weights cost $2nW$. A classic layer has
+four $d \times d$ matrices (queries, keys, values, output) and a feed-forward network of two
+$d \times 4d$ matrices. That makes $W = 12 d^2$.
+
+$$\text{FLOPs per layer} = \underbrace{24\, n\, d^2}_{\text{matrices}}
++ \underbrace{4\, n^2 d}_{\text{attention}}$$
+"""
+
+
+# %%
+def textbook_layer(n, d):
+    return 24 * n * d**2 + 4 * n**2 * d
+
+
+# %% [markdown]
+r"""
+Let us check that against the package's count for a one-layer model of the classic shape, and
+against XLA, the compiler under JAX, which counts the operations of the program that it is given.
+A model also scores each token of its vocabulary at each position, so we add that.
+"""
+
+# %%
+classic = mt.Config(
+    family="gpt2",
+    num_layers=1,
+    width=512,
+    mlp_width=2048,
+    num_heads=8,
+    num_kv_heads=8,
+    head_width=64,
+)
+n = 2048
+by_hand = textbook_layer(n, classic.width) + 2 * n * classic.width * classic.vocab_size
+by_xla = scaling.xla_flops(classic, n)
+print(
+    f"by hand  {by_hand:,}\npackage  {costs.plain_pass_flops(classic, n):,}\nXLA      {by_xla:,.0f}"
+)
+assert by_hand == costs.plain_pass_flops(classic, n)
+assert 1 <= by_xla / by_hand < 1.03  # XLA also counts the softmax and the norms
+
+# %% [markdown]
+r"""
+Now the prediction. Doubling $n$ doubles the first term and quadruples the second, so the answer
+depends on which is larger.
+"""
+
+# %%
+for d in (64, 512, 4096):
+    ratio = textbook_layer(2048, d) / textbook_layer(1024, d)
+    share = 4 * 1024**2 * d / textbook_layer(1024, d)
+    print(f"d = {d:5,}: attention is {share:3.0%} of the work, which grows {ratio:.2f} times")
+
+# %% [markdown]
+r"""
+For the large model it is barely more than twice. The two terms are equal when
+$4 n^2 d = 24 n d^2$, that is, at $n = 6d$. We call that length the **crossover**. Well below it a
+model is nearly linear in $n$, and only well above it nearly quadratic.
+
+## Timing attention alone
+
+Counts are not times, so let us measure. If time is $c \cdot n^p$, then
+$\log(\text{time}) = \log c + p \log n$. On log-log axes that is a straight line, and its slope is
+the exponent $p$.
+
+The model here is four of SmolLM2's layers with random weights, since time does not depend on what
+the weights say. The sizes are chosen to suit your device. `Timer` guards against the two usual
+mistakes in timing JAX: it waits for results, which JAX computes in the background, and it leaves
+out any call that compiled. Each point is a median, with a bar from the fastest run to the slowest.
+"""
+
+# %%
+plan, timer = lesson_plan(), Timer()
+config = plan.config
+
+against_n = scaling.attention_against_n(config, plan.attention_lengths, timer)
+against_d = scaling.attention_against_d(config, plan.head_widths, plan.width_sweep_length, timer)
+charts.attention_growth(against_n, against_d)
+
+# %% [markdown]
+r"""
+Grey lines are the same experiment on the devices recorded in the repository. A faster device shifts
+a line down, but does not change where its slope is heading. Slopes are fitted to the three largest
+sizes, because at small ones the fixed cost of starting a computation flattens the line.
+
+**On the left**, the slope in $n$ is close to 2. Attention really is quadratic.
+
+**On the right**, the FLOPs have slope 1 in $d$, as $4 n^2 d$ says, but the time grows more slowly.
+We made each head wider and kept the number of heads. The two matrix products grow with the width.
+The softmax does not: it works on one score per pair and head, however wide the vectors behind that
+score were. Our count left it out, because it is few FLOPs. But an exponential is slow, and the
+scores have to be written to memory and read back. So time is more like $n^2 (a + b\,d)$, whose
+slope in $d$ nears 1 only when $b\,d$ is much larger than $a$.
+
+## Timing the whole model
+
+Next is a full *prefill*: the pass that reads a prompt, through every layer. This cell is the
+slowest of the lesson.
+"""
+
+# %%
+whole = scaling.model_against_n(random_model(config), plan.model_lengths, timer)
+charts.model_growth(whole, config)
+
+# %% [markdown]
+r"""
+The left line bends. The right panel shows its slope between each size and the next, over the slope
+that the counts give for much longer prompts. The model starts out nearly linear, and is on its way
+to quadratic.
+
+We can also find the crossover from the times, by fitting $a\,n + b\,n^2$ and asking where the two
+terms are equal.
+"""
+
+# %%
+by_time = fitted_crossover([p.new for p in whole], [p.timing.median for p in whole])
+print(f"crossover by FLOPs: {costs.crossover(config):,.0f} tokens")
+print(f"crossover by time:  {by_time:,.0f} tokens" if by_time else "these times show no crossover")
+
+# %% [markdown]
+r"""
+If the second number is the smaller, attention gets fewer FLOPs per second out of your device than
+the matrices do. The softmax is again a reason.
+
+The first is not $6d$, which would be 3,456 for this model's $d = 576$. Two things differ from the
+textbook layer. This layer does not have exactly $12 d^2$ weights. And a prefill skips the masked
+half of the square, where textbook code computes it and throws it away.
+
+## Exercises
+
+Count the layer as a prefill runs it. It has `weights` numbers in its matrices, and attention is
+computed only for the pairs that are needed: the first token meets one key, the second two, and the
+last $n$.
+"""
+
+
+# %%
+def flops(n, d, weights):
+    """The FLOPs of one layer for n tokens: its matrices, plus causal attention."""
+    raise NotImplementedError
+
+
+check(flops)
+
+# %% [markdown]
+r"""
+Now set your two terms equal and solve for $n$. With `d=576` and `weights=3_538_944` you should get
+the crossover by FLOPs that was printed above.
+"""
+
+
+# %%
+def crossover(d, weights):
+    """The n at which causal attention takes as many FLOPs as the matrices."""
+    raise NotImplementedError
+
+
+check(crossover)
+
+# %%
+# To see the solutions, remove the # from the next lines and run the cell.
+# solution(flops)
+# solution(crossover)
+
+# %% [markdown]
+r"""
+## What to remember
+
+- Attention is quadratic in the prompt's length. The rest of the model is linear in it.
+- Which one you feel depends on $n$ against $d$. The crossover is several times the model's width.
+- FLOPs predict slopes well and times roughly. Measure before you quote.
+
+**To read.** Kaplan and others,
+[Scaling Laws for Neural Language Models](https://arxiv.org/abs/2001.08361), section 2.1, for the
+count. Dao and others, [FlashAttention](https://arxiv.org/abs/2205.14135), on why attention's time
+goes to memory. In the package: [`costs.py`](../minitransformer/model/costs.py).
+
+Next: [3. What can be kept between tokens?](03_kv_cache.ipynb) · [All lessons](README.md)
+"""

@@ -1,0 +1,225 @@
+# %% [markdown]
+r"""
+# 3. What can be kept between tokens?
+
+A model writes one token at a time. It reads the text so far and gives every token in its
+vocabulary a score, called a *logit*. One token is picked and appended, and the model goes again.
+Done naively, that reads the whole text anew for every token written.
+
+Lesson 1 showed a way out: attention is causal, so appending a token changes nothing that was
+computed for earlier ones. In this lesson you find out exactly what is worth keeping, and build the
+cache that keeps it. Allow 25 minutes.
+
+**Predict first.** Attention makes a query, a key and a value for every token. Which of the three
+must be kept for later steps? And with those kept, does writing token 4,000 take as long as writing
+token 200, or longer?
+"""
+
+# %%
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import minitransformer as mt
+from minitransformer.bench.decode import step_against_context
+from minitransformer.bench.timing import Timer
+from minitransformer.bench.workloads import random_model
+from minitransformer.course import charts
+from minitransformer.course.checking import check, solution
+from minitransformer.course.experiments import lesson_plan
+from minitransformer.model.attention import causal_attention
+
+# %% [markdown]
+r"""
+## Without a cache
+
+`tiny` is a two-layer model with random weights, whose tokens are bytes. Its text is noise, but its
+arithmetic is the real thing. `model(tokens)` gives a row of logits for every position. We need
+only the last row, and we pick its highest entry, which is called *greedy* decoding.
+"""
+
+# %%
+model = mt.load("tiny")
+prompt = list(b"cache")
+
+tokens, rows_computed = list(prompt), 0
+for _ in range(3):
+    logits = model(tokens)
+    rows_computed += len(logits)
+    tokens.append(int(logits[-1].argmax()))
+
+print(f"wrote {tokens[len(prompt) :]}, and computed {rows_computed} rows to use 3")
+
+# %% [markdown]
+r"""
+Writing $m$ tokens after a prompt of $n$ runs $n + (n + 1) + \dots + (n + m - 1)$ tokens through
+the model. For a 1,000-token prompt and a 500-token reply that is about 625,000, of which only 1,499
+are different.
+
+## What does the newest token need?
+
+Here is a way to find out what a computation reads. NaN, "not a number", spoils any arithmetic that
+touches it. So we overwrite the *old* tokens' queries, keys or values with NaN, and see whether the
+*newest* token's output survives.
+"""
+
+# %%
+positions = np.arange(len(prompt))
+x = model.embed(np.array(prompt), positions)
+queries, keys, values = model.blocks[0].before_attention(x, positions)
+clean = {"queries": queries, "keys": keys, "values": values}
+
+for name in clean:
+    poisoned = clean | {name: clean[name].at[..., :-1, :].set(jnp.nan)}  # all but the last token
+    newest = causal_attention(**poisoned)[..., -1, :]
+    survived = np.allclose(newest, causal_attention(**clean)[..., -1, :])
+    print(f"old {name:7} poisoned: the newest output is {'unchanged' if survived else 'ruined'}")
+    assert survived == (name == "queries")
+
+# %% [markdown]
+r"""
+The formula says why. For the newest token, $t$,
+
+$$\text{output}_t = \sum_{j \le t} \operatorname{softmax}_j\!\left(
+\frac{q_t \cdot k_j}{\sqrt{H}}\right) v_j .$$
+
+It has every key and every value in it, and one query: its own. A query is used once, in its own
+row, and never again. That is why the thing is called a **KV cache**.
+
+## A cache by hand
+
+Attention is the only part of a layer that looks at other tokens. So to run one new token, we run
+the layer on that token alone, and let its attention read the kept keys and values. Each layer
+makes keys and values of its own, so each has its own lists.
+
+In the einsums, `S` counts the kept tokens and `H` is a head's width. `K` and `G` count heads, and
+`T` is the one new token; you can read past those three.
+"""
+
+
+# %%
+def step(token, position, kept):
+    """Run one token, add its keys and values to `kept`, and return its logits."""
+    positions = np.array([position])
+    x = model.embed(np.array([token]), positions)
+    for block, (old_keys, old_values) in zip(model.blocks, kept, strict=True):
+        query, key, value = block.before_attention(x, positions)
+        old_keys.append(key)
+        old_values.append(value)
+        keys, values = np.concatenate(old_keys, axis=1), np.concatenate(old_values, axis=1)
+        scores = np.einsum("KGTH,KSH->KGTS", query, keys) / np.sqrt(keys.shape[-1])
+        x = block.after_attention(x, np.einsum("KGTS,KSH->KGTH", jax.nn.softmax(scores), values))
+    return model.unembed(x)[0]
+
+
+kept = [([], []) for _ in model.blocks]
+by_hand = [step(token, position, kept) for position, token in enumerate(tokens[:-1])]
+
+print(f"largest difference from the plain pass: {np.abs(np.array(by_hand) - logits).max():.0e}")
+assert np.allclose(by_hand, logits, atol=1e-4)
+
+# %% [markdown]
+r"""
+There is no mask in `step`. The future is not in the lists yet, so there is nothing to hide. But
+there is a `position`: a token's query and key depend on where it stands, and the token alone does
+not say. Getting that number wrong is a classic cache bug, as lesson 7 shows.
+
+## The package's two steps
+
+A prompt's tokens are all known at the start, so it is faster to run them together. That is
+**prefill**. Running one new token is **decode**. Each takes a cache, and returns logits and a
+longer cache. What they keep is what our lists kept.
+"""
+
+# %%
+cache = mt.KVCache.empty(model.config, capacity=16)
+_, cache = mt.prefill(model, prompt, cache)
+for token in tokens[len(prompt) : -1]:
+    last, cache = mt.decode(model, token, cache)
+
+our_keys = np.concatenate(kept[-1][0], axis=1)  # of the last layer
+assert np.allclose(cache.keys[-1][:, : int(cache.length)], our_keys, atol=1e-4)
+assert np.allclose(last, by_hand[-1], atol=1e-4)
+print(f"the cache holds {cache.length} tokens, and its keys equal ours")
+
+# %% [markdown]
+r"""
+The same two calls run a trained model; the first run downloads it (270 MB). We write a few tokens
+with the cache. Then, as a check, the plain pass reads the finished text, and must choose the same
+token at every step.
+"""
+
+# %%
+smol, tokenizer = mt.load(), mt.load_tokenizer()
+opening = tokenizer.encode("The three primary colours are")
+
+logits, cache = mt.prefill(smol, opening, mt.KVCache.empty(smol.config, capacity=64))
+reply = []
+for _ in range(8):
+    reply.append(int(logits.argmax()))
+    logits, cache = mt.decode(smol, reply[-1], cache)
+
+assert smol(opening + reply)[len(opening) - 1 : -1].argmax(axis=-1).tolist() == reply
+print(tokenizer.decode(opening + reply))
+
+# %% [markdown]
+r"""
+## What a step costs
+
+Let $n$ be the tokens so far, $d$ the model's width and $W$ the weights in a layer. Each weight
+costs a token 2 FLOPs (a multiply and an add), and each pair of tokens costs $4d$, as lesson 2
+derives. So one step costs, per layer,
+
+$$\text{without a cache: } 2nW + 4d\,\frac{n(n+1)}{2} \qquad\qquad
+\text{with one: } 2W + 4dn .$$
+
+The cache removes one factor of $n$, and not both. The new query must still meet every old key. Let
+us time it, on four of SmolLM2's layers.
+"""
+
+# %%
+plan = lesson_plan()
+charts.decode_steps(step_against_context(random_model(plan.config), plan.contexts, Timer()))
+
+# %% [markdown]
+r"""
+On the left, the gap widens as the context grows. The right panel has the lower line alone, on
+ordinary axes. It starts above zero, which is the $2W$ and the fixed cost of a call, and climbs,
+which is the $4dn$. A cached step is cheap, but it is not constant: long conversations slow down.
+
+## Exercise
+
+Write one cached step for a single head, in NumPy. `np.vstack([matrix, row])` appends a row.
+Mind the order: does the new token attend to itself?
+"""
+
+
+# %%
+def decode_step(query, key, value, keys, values):
+    """`query`, `key` and `value` have shape [H]; the kept `keys` and `values`, [S, H].
+
+    Return the new token's output [H], and the keys and values to keep, [S + 1, H] each.
+    """
+    raise NotImplementedError
+
+
+check(decode_step)
+
+# %%
+# To see a solution, remove the # from the next line and run the cell.
+# solution(decode_step)
+
+# %% [markdown]
+r"""
+## What to remember
+
+- Keep every layer's keys and values. Old queries are never read again.
+- Prefill runs the prompt's tokens together; decode runs one. Both append to the same cache.
+- With a cache, a step is linear in the context. It is not constant.
+
+**To read.** Shazeer, [Fast Transformer Decoding](https://arxiv.org/abs/1911.02150), section 2.4.
+In the package: [`inference.py`](../minitransformer/model/inference.py).
+
+Next: [4. What does the cache cost to hold and compile?](04_cache_costs.ipynb) ·
+[All lessons](README.md)
+"""

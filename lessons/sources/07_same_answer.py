@@ -1,0 +1,213 @@
+# %% [markdown]
+r"""
+# 7. Does caching change the answer?
+
+A prompt cache keeps the keys and values (the *KV*) of a prompt's first tokens, and a later request
+resumes from them. On paper the result is the same as computing everything afresh. But computers
+round, and caches have bugs, and a broken cache does not crash: it goes on writing fluent text.
+
+In this lesson you learn to tell rounding from a bug. Allow 25 minutes. The first run downloads
+SmolLM2 (270 MB).
+
+**Predict first.** You plant a bug in a cache, and ask the model for its most likely next token.
+How often does the bug change that token: nearly always, about half the time, or seldom?
+"""
+
+# %%
+from functools import partial
+
+import numpy as np
+
+import minitransformer as mt
+from minitransformer.course import bugs, charts
+from minitransformer.course.checking import check, solution
+
+# %% [markdown]
+r"""
+## Why "the same" needs a tolerance
+
+A float32 keeps about seven significant digits, and every addition rounds to them. So the order of a
+sum matters.
+"""
+
+# %%
+numbers = np.random.default_rng(0).standard_normal(1000).astype(np.float32)
+forwards, backwards = np.cumsum(numbers)[-1], np.cumsum(numbers[::-1])[-1]
+print(f"forwards {forwards:.6f}, backwards {backwards:.6f}")
+assert forwards != backwards
+
+# %% [markdown]
+r"""
+Each rounding is off by up to $2^{-24}$, about $6 \times 10^{-8}$, of the running total. The errors
+are as often up as down, so $N$ of them grow like $\sqrt{N}$ and not like $N$. With sums of about a
+thousand terms and results of about ten, expect $6 \times 10^{-8} \cdot \sqrt{1000} \cdot 10
+\approx 2 \times 10^{-5}$. That is a rough guide, but it tells us the size of an innocent
+difference. bfloat16, the 2-byte format that servers commonly use, rounds at $2^{-8}$: 65,536 times
+as coarsely.
+
+## The comparison, by hand
+
+A model's output is its *logits*, a score for every token that could come next. We compute them by
+three routes: the plain pass, which has no cache; a cold prefill of the whole prompt; and a prefill
+that resumes after 20 tokens.
+"""
+
+# %%
+model, tokenizer = mt.load(), mt.load_tokenizer()
+tokens = tokenizer.encode(
+    "The library opens at nine and closes at five. Members may borrow ten books for three weeks, "
+    "and renew them twice. Late books cost ten cents for each"
+)
+
+
+def empty():
+    return mt.KVCache.empty(model.config, capacity=64)
+
+
+plain = bugs.plain(model, tokens)  # model(tokens)[-1], compiled
+cold, _ = mt.prefill(model, tokens, empty(), donate=True)
+_, stored = mt.prefill(model, tokens[:20], empty(), donate=True)
+resumed, _ = mt.prefill(model, tokens[20:], stored, donate=True)
+
+print(f"resumed against the plain pass: {np.abs(resumed - plain).max():.1e}")
+print(f"resumed against a cold prefill: {np.abs(resumed - cold).max():.1e}")
+assert np.allclose(resumed, plain, rtol=0, atol=1e-3)
+assert np.allclose(resumed, bugs.resume(model, tokens, split=20), rtol=0, atol=1e-3)
+
+# %% [markdown]
+r"""
+The plain pass adds things up in another order, and differs by about as much as we estimated. On a
+CPU the second line should be exactly 0: the package takes care to add in the same order wherever a
+prompt is split. That is a luxury. Accelerators, and servers that batch your request with other
+people's, do not generally offer it.
+
+## Four planted bugs
+
+`bugs.resume` is the resumed prefill from above, at any split. `bugs.planted` gives four broken
+versions of it, each a kind of mistake that is easy to make.
+
+| Bug | What goes wrong |
+|---|---|
+| position | The new tokens count their positions from 0, as if they began the prompt |
+| mask | Each new token can see one token into its future |
+| stale slots | Four slots left in the buffer by an earlier request are attended to |
+| other weights | The stored KV came from a slightly fine-tuned copy of the model |
+
+We measure each against the plain pass, at several splits. We add the *correct* code in bfloat16.
+"""
+
+# %%
+splits = [*range(2, len(tokens) - 1, 4), len(tokens) - 1]
+correct = {
+    "float32": partial(bugs.resume, model),
+    "bfloat16": partial(bugs.resume, mt.load(dtype="bfloat16")),
+}
+planted = bugs.planted(model)
+
+logits = {
+    name: np.array([resume(tokens, split) for split in splits])
+    for name, resume in (correct | planted).items()
+}
+errors = {name: np.abs(rows - plain).max(axis=1) for name, rows in logits.items()}
+
+tolerance = 1e-3  # for this model's 30 layers; a small model can be held to 1e-4
+assert errors["float32"].max() < tolerance
+assert all(errors[name].max() > tolerance for name in planted)
+charts.logit_errors(
+    splits,
+    {name: errors[name] for name in correct},
+    {name: errors[name] for name in planted},
+    tolerance,
+)
+
+# %% [markdown]
+r"""
+The vertical axis is logarithmic. In float32 there is a wide, empty band between rounding and the
+bugs, and any tolerance inside it tells them apart. There is never a reason to nudge a tolerance up
+until a test passes.
+
+Two warnings are in the picture too. At the last split the mask bug vanishes, because a suffix of
+one token has no future to see: one split is not a test. And correct code in bfloat16 is as far off
+as some of the bugs, so test a cache in float32, even if you serve it in bfloat16.
+
+## Would the text have told us?
+
+Now for your prediction. A common test is to generate with and without the cache, and compare the
+text. That looks only at which logit is the highest.
+"""
+
+# %%
+print(f"the plain pass says {tokenizer.decode([plain.argmax()])!r}")
+for name in planted:
+    same = (logits[name].argmax(axis=1) == plain.argmax()).sum()
+    print(f"{name:14} says the same at {same} of {len(splits)} splits")
+
+assert (logits["other weights"].argmax(axis=1) == plain.argmax()).all()
+
+# %% [markdown]
+r"""
+Where a model is sure of its next token, a bug has to be large to change its mind. The damage shows
+later, on some harder prompt, as answers that are a little worse for no clear reason. The converse
+holds too: where two tokens are nearly tied, innocent rounding can swap them, and the texts differ
+from there on. Equal text does not prove a cache right, and different text does not prove it wrong.
+
+## Is the reply stored?
+
+The name "prompt cache" suggests a table from prompts to answers. It is not one. What is stored is
+the model's reading of the prompt, and the reply is written afresh each time. Here is one prompt,
+sampled with three seeds.
+"""
+
+# %%
+engine = mt.Engine(model, tokenizer, capacity=64)
+prompt = "My favourite thing about the library is"
+
+replies = [engine.generate(prompt, 8, temperature=1.0, seed=seed) for seed in (1, 2, 3)]
+for reply in replies:
+    print(f"{reply.cached_tokens} of {reply.prompt_tokens} tokens reused: {reply.text!r}")
+
+assert replies[-1].cached_tokens == replies[-1].prompt_tokens - 1
+assert len({reply.text for reply in replies}) > 1
+uncached = engine.generate(prompt, 8, temperature=1.0, seed=3, use_cache=False)
+assert uncached.tokens == replies[-1].tokens
+
+# %% [markdown]
+r"""
+The hits give different replies, and each is the reply that its seed gives with no cache at all.
+
+## Exercise
+
+Write the test. It is run five times on the two-layer model `tiny`: once with correct code, which it
+must accept, and once with each planted bug, which it must reject by failing an `assert`. Choose
+your own tokens (up to 60 ids, each from 0 to 255), your splits and your tolerance.
+"""
+
+
+# %%
+def test_resume(resume, plain):
+    """`resume(tokens, split)` and `plain(tokens)` each give the last token's logits.
+
+    `split` is the number of tokens reused, from 0 to len(tokens) - 1.
+    """
+    raise NotImplementedError
+
+
+check(test_resume)
+
+# %%
+# To see a solution, remove the # from the next line and run the cell.
+# solution(test_resume)
+
+# %% [markdown]
+r"""
+## What to remember
+
+- A correct cache changes the logits by rounding at most. It stores KV, never the reply.
+- Compare logits, in float32, at many splits. Text is a weak test.
+- Plant bugs, to learn whether your test can fail.
+
+**To read.** Goldberg, *What Every Computer Scientist Should Know About Floating-Point Arithmetic*
+(1991). In the package: [how its own cache is tested](../docs/correctness.md).
+
+[All lessons](README.md)
+"""

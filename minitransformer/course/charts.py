@@ -1,0 +1,214 @@
+"""Figures of time and error, for lessons 2, 3, 4, 6 and 7. Titles state what the run found."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from minitransformer.bench.figures import (
+    decode_figure,
+    log_axes,
+    new_figure,
+    plot_timings,
+    prefix_figure,
+)
+from minitransformer.bench.fits import exponent_at_largest
+from minitransformer.bench.results import Measurement, SuiteResult
+from minitransformer.bench.scaling import size_of
+from minitransformer.bench.timing import Timing
+from minitransformer.colours import ATTENTION, COMPUTED, REFERENCE, REUSED, WHOLE_MODEL
+from minitransformer.course.notebook import Picture, recorded
+from minitransformer.model import costs
+from minitransformer.model.config import Config
+
+_RECORDED_MARKERS = "x+1234"
+_ZERO = 1e-8  # where a logarithmic axis shows an error of exactly 0
+
+
+def attention_growth(against_n: Sequence[Measurement], against_d: Sequence[Measurement]) -> Picture:
+    figure, panels = new_figure(2)
+    labels = ("n (prompt tokens)", "d (heads x head width)")
+    for axes, points, label in zip(panels, (against_n, against_d), labels, strict=True):
+        slope = _growth(axes, points, ATTENTION)
+        axes.set(xlabel=label, title=f"Attention's time has slope {slope:.2f} in {label[0]}")
+    return Picture(figure, "Attention's time against n and against d, on log-log axes")
+
+
+def model_growth(points: Sequence[Measurement], config: Config) -> Picture:
+    figure, (times, slopes) = new_figure(2)
+    slope = _growth(times, points, WHOLE_MODEL)
+    times.set(xlabel="n (prompt tokens)", title=f"The whole model ends at slope {slope:.2f}")
+
+    far = np.geomspace(128, 2**20, 40)
+    counted = _local_slopes(far, [costs.step_flops(config, int(n)) for n in far])
+    measured = _local_slopes([p.new for p in points], [p.timing.median for p in points])
+    slopes.plot(*counted, ":", color=REFERENCE, label="counted FLOPs")
+    slopes.plot(*measured, "o-", color=WHOLE_MODEL, label="your device's time")
+    slopes.axvline(costs.crossover(config), color="0.8", zorder=0, label="crossover, by FLOPs")
+    slopes.set(xscale="log", xlabel="n (prompt tokens)", ylabel="slope between neighbouring sizes")
+    slopes.set_xticks([256, 4096, 65_536, 2**20], ["256", "4,096", "65,536", "1,048,576"])
+    slopes.minorticks_off()
+    slopes.set_title(f"Its slope goes from {measured[1][0]:.2f} to {measured[1][-1]:.2f} so far")
+    slopes.legend(frameon=False, loc="lower right")
+    return Picture(figure, "The whole model's time against n, and its slope on the way from 1 to 2")
+
+
+def decode_steps(points: list[Measurement]) -> Picture:
+    figure = decode_figure(SuiteResult(points))
+    return Picture(figure, "Time per token against the context, with and without a KV cache")
+
+
+def compile_spikes(growing: Sequence[float], fixed: Sequence[float]) -> Picture:
+    figure, (axes,) = new_figure(1)
+    steps = range(1, len(fixed) + 1)
+    axes.plot(steps, 1000 * np.array(growing), "s-", color=ATTENTION, label="a cache that grows")
+    axes.plot(steps, 1000 * np.array(fixed), "o-", color=WHOLE_MODEL, label="a preallocated cache")
+    log_axes(axes, steps)
+    axes.set(
+        xscale="linear", xticks=steps, xlabel="decode step", ylabel="time, with compiling (ms)"
+    )
+    ratio = np.median(growing) / np.median(fixed)
+    axes.set_title(f"A typical step takes {ratio:,.0f} times as long if the cache grows")
+    axes.legend(frameon=False, loc="center right")
+    return Picture(figure, "The time of each of the first decode steps, for two kinds of cache")
+
+
+def donation(timings: Mapping[tuple[bool, int], Timing]) -> Picture:
+    """`timings` is keyed by (donated, capacity)."""
+    figure, (axes,) = new_figure(1)
+    capacities = sorted({capacity for _, capacity in timings})
+    for donated, label, style in [(False, "copied", "s-"), (True, "donated", "o-")]:
+        times = [1000 * timings[donated, capacity].median for capacity in capacities]
+        axes.plot(
+            capacities, times, style, color=WHOLE_MODEL if donated else ATTENTION, label=label
+        )
+    log_axes(axes, capacities)
+    ratio = timings[False, capacities[-1]].median / timings[True, capacities[-1]].median
+    axes.set(xlabel="capacity (tokens; the context is the same)", ylabel="time per step (ms)")
+    axes.set_title(f"In the largest buffer, a step that copies\ntakes {ratio:.1f} times as long")
+    axes.legend(frameon=False)
+    return Picture(figure, "Decode time against the cache's capacity, with and without donation")
+
+
+def two_limits(
+    timings: Mapping[int, Timing], config: Config, rate: float, bandwidth: float
+) -> Picture:
+    figure, (axes,) = new_figure(1)
+    sizes = list(timings)
+    memory = [1000 * costs.step_bytes(config, size) / bandwidth for size in sizes]
+    arithmetic = [1000 * costs.step_flops(config, size) / rate for size in sizes]
+    measured = [1000 * timings[size].median for size in sizes]
+    axes.plot(sizes, measured, "o-", color=WHOLE_MODEL, label="measured")
+    axes.plot(sizes, memory, "--", color=REFERENCE, label="memory's limit: bytes / bandwidth")
+    axes.plot(sizes, arithmetic, ":", color="black", label="arithmetic's limit: FLOPs / rate")
+    log_axes(axes, sizes)
+    axes.set(xlabel="tokens in one step", ylabel="time per step (ms)")
+    axes.set_title(f"{sizes[-1]} tokens take {measured[-1] / measured[0]:.1f} times as long as one")
+    axes.legend(frameon=False)
+    return Picture(figure, "A step's time against its tokens, above the device's two limits")
+
+
+def hit_against_cold(points: list[Measurement]) -> Picture:
+    own = SuiteResult(points)
+    figure = prefix_figure(own)
+    for axes, suffix in zip(figure.axes, sorted({p.new for p in own.series("hit")}), strict=True):
+        for marker, (device, suite) in zip(cycle(_RECORDED_MARKERS), recorded("lesson_6").items()):
+            pairs = zip(suite.series("cold"), suite.series("hit"), strict=True)
+            rows = [
+                (h.cached, c.timing.median, h.timing.median) for c, h in pairs if h.new == suffix
+            ]
+            prefixes, *times = np.array(rows).T
+            lines = axes.plot(
+                prefixes, 1000 * np.array(times).T, f"{marker}--", color=REFERENCE, lw=0.8
+            )
+            lines[0].set_label(f"recorded: {device}")
+        axes.legend(frameon=False, fontsize="small")
+    return Picture(figure, "Time to first token against the prefix's length, cold and with a hit")
+
+
+def timelines(first_token: Sequence[float], per_token: Sequence[float], reply: int) -> Picture:
+    """Each sequence is (cold, hit), in seconds."""
+    figure, (bars, curve) = new_figure(2)
+    first, step = 1000 * np.array(first_token), 1000 * np.array(per_token)
+    names = ["cold", "hit"]
+    bars.barh(names, first, color=[COMPUTED, REUSED], height=0.5)
+    bars.barh(names, step * (reply - 1), left=first, color="0.75", height=0.5, label="decoding")
+    bars.invert_yaxis()
+    bars.set(xlabel="time since the request (ms)", ylabel="colour: until the first token")
+    bars.set_title(
+        f"After the first token, a {reply}-token reply takes\n"
+        f"{step[1] / step[0]:.2f} times as long with a hit"
+    )
+    bars.legend(frameon=False, loc="lower right")
+
+    lengths = 4 ** np.arange(7)
+    totals = first[:, None] + step.mean() * (lengths - 1)
+    saved = 100 * (1 - totals[1] / totals[0])
+    curve.plot(lengths, saved, "o-", color=REUSED)
+    curve.set(xscale="log", ylim=(0, 100), ylabel="share of the request's time saved (%)")
+    curve.set_xticks(lengths, [f"{length:,}" for length in lengths])
+    curve.minorticks_off()
+    curve.set_xlabel("reply (tokens; projected at the measured pace)")
+    curve.set_title(
+        f"The hit saves {saved[0]:.0f}% for one token,\nand {saved[-1]:.0f}% for {lengths[-1]:,}"
+    )
+    return Picture(figure, "Timelines of a cold request and a hit, and the saving by reply length")
+
+
+def logit_errors(
+    splits: Sequence[int],
+    correct: Mapping[str, Sequence[float]],
+    bugs: Mapping[str, Sequence[float]],
+    tolerance: float,
+) -> Picture:
+    figure, (axes,) = new_figure(1)
+    figure.set_size_inches(9, 4.6)
+    for marker, (name, errors) in zip(cycle("s^vD"), bugs.items()):
+        axes.plot(
+            splits, np.maximum(errors, _ZERO), f"{marker}:", color=ATTENTION, label=f"bug: {name}"
+        )
+    for fill, (name, errors) in zip(cycle([REUSED, "white"]), correct.items()):
+        axes.plot(
+            splits,
+            np.maximum(errors, _ZERO),
+            "o-",
+            color=REUSED,
+            mfc=fill,
+            label=f"correct: {name}",
+        )
+    axes.axhline(tolerance, color=REFERENCE, linestyle="--", label="the tolerance")
+    axes.set(yscale="log", xlabel="split (tokens reused)", ylabel="largest logit error")
+    caught = sum(max(errors) > tolerance for errors in bugs.values())
+    name, errors = next(iter(correct.items()))
+    axes.set_title(
+        f"Rounding in {name} stays under {max(errors):.0e};\n"
+        f"{caught} of {len(bugs)} bugs cross the tolerance"
+    )
+    figure.legend(loc="outside right center", frameon=False)
+    return Picture(figure, "Logit error by split on a log axis, for correct code and planted bugs")
+
+
+def _growth(axes: Axes, points: Sequence[Measurement], colour: str) -> float:
+    """Draw one series beside its FLOPs and the recorded devices, and return its fitted slope."""
+    sizes, seconds = [size_of(p) for p in points], [p.timing.median for p in points]
+    plot_timings(axes, sizes, points, color=colour, marker="o", label="your device")
+    flops = np.array([p.flops for p in points], float)
+    label = f"FLOPs, scaled (slope {exponent_at_largest(sizes, flops.tolist()):.2f})"
+    axes.plot(sizes, 1000 * seconds[-1] * flops / flops[-1], ":", color="black", label=label)
+    for marker, (device, suite) in zip(cycle(_RECORDED_MARKERS), recorded("lesson_2").items()):
+        theirs = [(size_of(p), 1000 * p.timing.median) for p in suite.series(points[0].series)]
+        axes.plot(
+            *np.array(theirs).T, f"{marker}--", color=REFERENCE, lw=0.8, label=f"recorded: {device}"
+        )
+    log_axes(axes, sizes)
+    axes.set_ylabel("time (ms)")
+    axes.legend(frameon=False, fontsize="small")
+    return exponent_at_largest(sizes, seconds)
+
+
+def _local_slopes(
+    sizes: Sequence[float] | np.ndarray, cost: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray]:
+    logs = np.log(sizes)
+    return np.exp((logs[1:] + logs[:-1]) / 2), np.diff(np.log(cost)) / np.diff(logs)

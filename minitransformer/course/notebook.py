@@ -1,0 +1,48 @@
+"""Starting a lesson, and showing a figure in it."""
+
+import base64
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from matplotlib.figure import Figure
+
+import minitransformer
+from minitransformer.bench.environment import describe_environment
+from minitransformer.bench.results import SuiteResult, read_result
+from minitransformer.bench.tables import device_name
+
+RESULTS = Path(minitransformer.__file__).parent.parent / "benchmarks" / "results"
+
+
+def start() -> None:
+    # Accelerators cut corners in float32 unless told not to, and the lessons compare numbers.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    environment = describe_environment()
+    print(
+        f"Running on {device_name(environment)} ({environment['backend']}), JAX {jax.__version__}"
+    )
+
+
+def recorded(suite: str) -> dict[str, SuiteResult]:
+    """That suite's result on each recorded device. They come with a checkout, not a wheel."""
+    results = [read_result(path) for path in sorted(RESULTS.glob("*/result.json"))]
+    return {device_name(r.environment): r.suites[suite] for r in results if suite in r.suites}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure with a description, which a notebook shows as an image and its alt text."""
+
+    figure: Figure
+    description: str
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        png = io.BytesIO()
+        self.figure.savefig(png, format="png", dpi=90)
+        findings = [self.figure.get_suptitle(), *(axes.get_title() for axes in self.figure.axes)]
+        alt = ". ".join([self.description, *filter(None, findings)]).replace("\n", " ")
+        data = {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": alt}
+        return data, {"image/png": {"alt": alt}}

@@ -1,0 +1,69 @@
+"""The exercises' solutions. In a lesson, `solution(name)` shows one."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Array, Float
+
+import minitransformer as mt
+
+
+def causal_attention(
+    queries: Float[np.ndarray, "T H"],
+    keys: Float[np.ndarray, "T H"],
+    values: Float[np.ndarray, "T H"],
+) -> Float[np.ndarray, "T H"]:
+    scores = queries @ keys.T / np.sqrt(queries.shape[1])
+    scores = np.where(np.tri(len(queries), dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return weights / weights.sum(axis=1, keepdims=True) @ values
+
+
+def flops(n: int, d: int, weights: int) -> int:
+    pairs = n * (n + 1) // 2
+    return 2 * n * weights + 4 * d * pairs
+
+
+def crossover(d: int, weights: int) -> float:
+    # 4d · n(n + 1)/2 = 2n · weights, and both sides divide by 2n.
+    return weights / d - 1
+
+
+def decode_step(
+    query: Float[np.ndarray, "H"],
+    key: Float[np.ndarray, "H"],
+    value: Float[np.ndarray, "H"],
+    keys: Float[np.ndarray, "S H"],
+    values: Float[np.ndarray, "S H"],
+) -> tuple[Float[np.ndarray, "H"], Float[np.ndarray, "S+1 H"], Float[np.ndarray, "S+1 H"]]:
+    keys, values = np.vstack([keys, key]), np.vstack([values, value])  # first: it sees itself
+    scores = keys @ query / np.sqrt(len(query))
+    weights = np.exp(scores - scores.max())
+    return weights / weights.sum() @ values, keys, values
+
+
+def kv_bytes(config: mt.Config, tokens: int) -> int:
+    numbers = 2 * config.num_layers * config.num_kv_heads * config.head_width
+    return tokens * numbers * (4 if config.dtype == "float32" else 2)
+
+
+def reusable_length(stored: Sequence[int], prompt: Sequence[int]) -> int:
+    most = min(len(stored), len(prompt) - 1)  # the last token is run, to get its logits
+    length = 0
+    while length < most and stored[length] == prompt[length]:
+        length += 1
+    return length
+
+
+def resume_prefill(
+    model: mt.Transformer, tokens: Sequence[int], cache: mt.KVCache, shared: int
+) -> Float[Array, "V"]:
+    split = min(shared, len(tokens) - 1)
+    logits, _ = mt.prefill(model, tokens[split:], cache.truncated(split))
+    return logits
+
+
+def test_resume(resume: Callable[..., Array], plain: Callable[..., Array]) -> None:
+    tokens = list(range(30, 50))
+    for split in range(len(tokens)):  # some bugs hide at some splits
+        assert np.abs(resume(tokens, split) - plain(tokens)).max() < 1e-4

@@ -1,0 +1,48 @@
+"""The stored notebooks match their sources and are clean. `make test-lessons` runs them."""
+
+import re
+
+import pytest
+
+pytest.importorskip("jupytext")
+
+import nbformat
+
+from lessons import build
+
+
+def stored(source):
+    return nbformat.read(build.notebook_path(source), as_version=4)
+
+
+def text_of(notebook):
+    return [(cell.cell_type, cell.source) for cell in notebook.cells]
+
+
+def test_every_notebook_has_a_source():
+    assert sorted(build.LESSONS.glob("*.ipynb")) == list(map(build.notebook_path, build.SOURCES))
+    assert len(build.SOURCES) >= 7
+
+
+@pytest.mark.parametrize("source", build.SOURCES, ids=lambda source: source.stem)
+def test_notebook_is_its_source_with_clean_output(source):
+    notebook = stored(source)
+    assert text_of(notebook) == text_of(build.from_source(source)), "run `make notebooks`"
+    assert build.faults_in_output(notebook) == []
+    prose = "".join(text for kind, text in text_of(notebook) if kind == "markdown")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", prose):
+        assert (build.LESSONS / link).exists()
+
+
+@pytest.mark.parametrize(
+    ("output", "fault"),
+    [
+        (nbformat.v4.new_output("stream", name="stderr", text="careful"), "warning"),
+        (nbformat.v4.new_output("stream", text="saved in /home/ana/x"), "shows a path"),
+        (nbformat.v4.new_output("display_data", {"image/png": ""}), "alt text"),
+    ],
+)
+def test_unclean_output_is_found(output, fault):
+    cell = nbformat.v4.new_code_cell(execution_count=1, outputs=[output])
+    (found,) = build.faults_in_output(nbformat.v4.new_notebook(cells=[cell]))
+    assert fault in found
