@@ -1,5 +1,6 @@
 """Make the notebooks from their sources: `python -m lessons.build [--dry-run] [NUMBER ...]`."""
 
+import base64
 import os
 import re
 import time
@@ -49,6 +50,14 @@ def faults_in_output(notebook: nbformat.NotebookNode) -> list[str]:
     return faults
 
 
+def store(notebook: nbformat.NotebookNode, source: Path) -> None:
+    nbformat.write(notebook, notebook_path(source))
+    if source.stem == "05_prefixes":  # its map is the README's figure
+        outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+        png = next(o.data["image/png"] for o in outputs if "image/png" in o.get("data", {}))
+        (LESSONS / "kv_map.png").write_bytes(base64.b64decode(png))
+
+
 def build(
     numbers: Annotated[list[int] | None, typer.Argument(help="Lessons. Default: all.")] = None,
     dry_run: Annotated[bool, typer.Option(help="Run and check them, but write nothing.")] = False,
@@ -63,7 +72,7 @@ def build(
         if faults := faults_in_output(notebook):
             raise SystemExit("\n".join([source.name, *faults]))
         if not dry_run:
-            nbformat.write(notebook, notebook_path(source))
+            store(notebook, source)
         print(f"{source.stem}: {time.perf_counter() - started:.0f} s")
 
 

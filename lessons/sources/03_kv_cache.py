@@ -151,7 +151,7 @@ token at every step.
 
 # %%
 smol, tokenizer = mt.load(), mt.load_tokenizer()
-opening = tokenizer.encode("The three primary colours are")
+opening = tokenizer.encode("The capital of France is")
 
 logits, cache = mt.prefill(smol, opening, mt.KVCache.empty(smol.config, capacity=64))
 reply = []

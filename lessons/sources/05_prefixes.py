@@ -104,46 +104,48 @@ and a key has its position built in. Try editing the first word, and then the la
 
 Many of those changes are small. What if we ignored them? Below, two prompts differ in one early
 word and then share a long passage at the very same positions. We give the second prompt its own
-opening, splice in the *first* prompt's KV for the passage, and ask a question.
+opening, splice in the *first* prompt's KV for the passage, and see which word comes next.
 """
 
 # %%
 passage = tokenizer.encode(
-    " She has lived in that city all her life, and she speaks its language every day."
-    " The language that she speaks is"
+    " Everyone saw the result, and when they heard that news they all felt very"
 )
-paris, tokyo = (tokenizer.encode(f"Ana lives in {city}.") for city in ("Paris", "Tokyo"))
-assert len(paris) == len(tokyo)
+success, failure = (tokenizer.encode(f"The test was a {word}.") for word in ("success", "failure"))
+assert len(success) == len(failure)
 
-_, paris_cache = mt.prefill(model, paris + passage[:-1], empty)
-_, tokyo_cache = mt.prefill(model, tokyo + passage[:-1], empty)
+_, success_cache = mt.prefill(model, success + passage[:-1], empty)
+_, failure_cache = mt.prefill(model, failure + passage[:-1], empty)
 
 
 def splice(own, borrowed):
-    return own.at[:, len(tokyo) :].set(borrowed[:, len(tokyo) :])
+    return own.at[:, len(failure) :].set(borrowed[:, len(failure) :])
 
 
 spliced_cache = replace(
-    tokyo_cache,
-    keys=tuple(map(splice, tokyo_cache.keys, paris_cache.keys)),
-    values=tuple(map(splice, tokyo_cache.values, paris_cache.values)),
+    failure_cache,
+    keys=tuple(map(splice, failure_cache.keys, success_cache.keys)),
+    values=tuple(map(splice, failure_cache.values, success_cache.values)),
 )
 
-logits = {}
-for name, cache in [("Paris", paris_cache), ("Tokyo", tokyo_cache), ("spliced", spliced_cache)]:
-    logits[name], _ = mt.prefill(model, passage[-1:], cache)
-    chance = jax.nn.softmax(logits[name])
-    french, japanese = (chance[tokenizer.encode(word)[0]] for word in (" French", " Japanese"))
-    print(f"{name:8} next token: French {french:6.1%}, Japanese {japanese:6.1%}")
+for name, cache in [
+    ("success", success_cache),
+    ("failure", failure_cache),
+    ("spliced", spliced_cache),
+]:
+    logits, _ = mt.prefill(model, passage[-1:], cache)
+    chance = jax.nn.softmax(logits)
+    happy, sad = (chance[tokenizer.encode(word)[0]] for word in (" happy", " sad"))
+    print(f"{name:8} next token: happy {happy:4.0%}, sad {sad:4.0%}")
 
-assert np.abs(logits["spliced"] - logits["Tokyo"]).max() > 0.1
+assert happy > sad  # for the spliced cache
 
 # %% [markdown]
 r"""
-The spliced prompt says Tokyo, and nowhere says Paris. Yet Paris has leaked in, because the
-passage's KV was computed by tokens that had read it. KV does not describe a piece of text. It
-describes that text *after everything before it*. There are research systems that reuse middles and
-repair some of the damage, but their output is no longer the model's own.
+The spliced prompt says that the test was a failure, and yet everyone is happy. The other prompt has
+leaked in, because the passage's KV was computed by tokens that had read "success". KV does not
+describe a piece of text. It describes that text *after everything before it*. There are research
+systems that reuse middles and repair some of the damage, but their output is only approximate.
 
 ## The same tokens, not the same text
 

@@ -124,7 +124,7 @@ charts.logit_errors(
 r"""
 The vertical axis is logarithmic. In float32 there is a wide, empty band between rounding and the
 bugs, and any tolerance inside it tells them apart. There is never a reason to nudge a tolerance up
-until a test passes.
+until a test passes. Where a correct line is perfectly flat, the split changed no bit at all.
 
 Two warnings are in the picture too. At the last split the mask bug vanishes, because a suffix of
 one token has no future to see: one split is not a test. And correct code in bfloat16 is as far off

@@ -38,9 +38,11 @@ def attention_growth(against_n: Sequence[Measurement], against_d: Sequence[Measu
 def model_growth(points: Sequence[Measurement], config: Config) -> Picture:
     figure, (times, slopes) = new_figure(2)
     slope = _growth(times, points, WHOLE_MODEL)
-    times.set(xlabel="n (prompt tokens)", title=f"The whole model ends at slope {slope:.2f}")
+    times.set(
+        xlabel="n (prompt tokens)", title=f"The whole model: slope {slope:.2f} at the largest n"
+    )
 
-    far = np.geomspace(128, 2**20, 40)
+    far = np.geomspace(128, 2**20, 40).round()
     counted = _local_slopes(far, [costs.step_flops(config, int(n)) for n in far])
     measured = _local_slopes([p.new for p in points], [p.timing.median for p in points])
     slopes.plot(*counted, ":", color=REFERENCE, label="counted FLOPs")
@@ -49,7 +51,7 @@ def model_growth(points: Sequence[Measurement], config: Config) -> Picture:
     slopes.set(xscale="log", xlabel="n (prompt tokens)", ylabel="slope between neighbouring sizes")
     slopes.set_xticks([256, 4096, 65_536, 2**20], ["256", "4,096", "65,536", "1,048,576"])
     slopes.minorticks_off()
-    slopes.set_title(f"Its slope goes from {measured[1][0]:.2f} to {measured[1][-1]:.2f} so far")
+    slopes.set_title(f"Size by size, it goes from {measured[1][0]:.2f} to {measured[1][-1]:.2f}")
     slopes.legend(frameon=False, loc="lower right")
     return Picture(figure, "The whole model's time against n, and its slope on the way from 1 to 2")
 
@@ -68,6 +70,7 @@ def compile_spikes(growing: Sequence[float], fixed: Sequence[float]) -> Picture:
     axes.set(
         xscale="linear", xticks=steps, xlabel="decode step", ylabel="time, with compiling (ms)"
     )
+    axes.set_xlim(0.5, len(fixed) + 0.5)
     ratio = np.median(growing) / np.median(fixed)
     axes.set_title(f"A typical step takes {ratio:,.0f} times as long if the cache grows")
     axes.legend(frameon=False, loc="center right")
@@ -132,10 +135,23 @@ def timelines(first_token: Sequence[float], per_token: Sequence[float], reply: i
     figure, (bars, curve) = new_figure(2)
     first, step = 1000 * np.array(first_token), 1000 * np.array(per_token)
     names = ["cold", "hit"]
-    bars.barh(names, first, color=[COMPUTED, REUSED], height=0.5)
-    bars.barh(names, step * (reply - 1), left=first, color="0.75", height=0.5, label="decoding")
+    bars.barh(
+        names,
+        first,
+        color=[COMPUTED, REUSED],
+        height=0.5,
+        label=["first token, cold", "first token, hit"],
+    )
+    bars.barh(
+        names,
+        step * (reply - 1),
+        left=first,
+        color="0.75",
+        height=0.5,
+        label="the rest of the reply",
+    )
     bars.invert_yaxis()
-    bars.set(xlabel="time since the request (ms)", ylabel="colour: until the first token")
+    bars.set(xlabel="time since the request (ms)", ylabel="request")
     bars.set_title(
         f"After the first token, a {reply}-token reply takes\n"
         f"{step[1] / step[0]:.2f} times as long with a hit"
