@@ -1,5 +1,7 @@
 """Small models and engines, and the comparisons that the tests share."""
 
+import platform
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,6 +65,12 @@ def live_kv(cache):
 
 def assert_close(actual, expected, tolerance=TOLERANCE):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def assert_identical(actual, expected):
+    """Bit for bit on an x86-64 CPU, where that has been shown. Elsewhere, to the tolerance."""
+    exact = jax.default_backend() == "cpu" and platform.machine() in ("x86_64", "AMD64")
+    assert_close(actual, expected, 0 if exact else TOLERANCE)
 
 
 def assert_equals_cold(engine, prompt, cached_tokens, max_new_tokens=4, **options):

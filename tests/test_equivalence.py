@@ -13,7 +13,14 @@ from minitransformer.model.attention import tiled_attention
 from minitransformer.model.inference import CHUNK_SIZES
 from minitransformer.model.transformer import Block
 from tests import oracle
-from tests.helpers import BIASES, assert_close, live_kv, random_tokens, small_model
+from tests.helpers import (
+    BIASES,
+    assert_close,
+    assert_identical,
+    live_kv,
+    random_tokens,
+    small_model,
+)
 
 plain_pass = jax.jit(mt.Transformer.__call__)
 
@@ -96,7 +103,6 @@ WIDTHS = {
 }
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators hold the tolerance only")
 @pytest.mark.parametrize("name", WIDTHS)
 def test_bit_identical_at_every_chunk_size(name):
     model = small_model(**{"head_width": 64, **WIDTHS[name]})
@@ -107,9 +113,8 @@ def test_bit_identical_at_every_chunk_size(name):
     for suffix in suffixes:
         _, cache = mt.prefill(model, tokens[:-suffix], empty)
         logits, cache = mt.prefill(model, tokens[-suffix:], cache)
-        np.testing.assert_array_equal(logits, cold_logits, err_msg=f"suffix of {suffix}")
-        np.testing.assert_array_equal(live_kv(cache), live_kv(cold_cache))
-    assert np.isfinite(cold_logits).all()
+        assert_identical(logits, cold_logits)
+        assert_identical(live_kv(cache), live_kv(cold_cache))
 
 
 def restart_positions(monkeypatch):

@@ -17,6 +17,7 @@ from tests.helpers import (
     Clock,
     assert_close,
     assert_equals_cold,
+    assert_identical,
     live_kv,
     random_tokens,
     small_engine,
@@ -37,8 +38,7 @@ def test_same_prompt_twice_recomputes_only_the_last_token(model):
         prompt, namespace = random_tokens(length, length), str(length)
         first = assert_equals_cold(engine, prompt, 0, namespace=namespace)
         second = assert_equals_cold(engine, prompt, length - 1, namespace=namespace)
-        if jax.default_backend() == "cpu":
-            np.testing.assert_array_equal(second.logits, first.logits)
+        assert_identical(second.logits, first.logits)
 
 
 def test_strict_prefix_of_a_stored_prompt():

@@ -72,7 +72,7 @@ def changed_kv(change: Float[np.ndarray, "layers T"], words: Sequence[str]) -> P
     kept = int(differs.argmax()) if differs.any() else len(words)
     axes.set(xlabel="position (token)", ylabel="layer")
     axes.set_title(
-        f"The edit changes the KV of {differs.sum()} tokens. Only the {kept} before it can be reused"
+        f"The edit changes the KV of {differs.sum()} tokens; the {kept} before it can be reused"
     )
     return Picture(figure, "A map of which keys and values an edit changes, by layer and position")
 
