@@ -9,7 +9,8 @@ demo: .venv/has-package
 	$(BIN)/minitransformer demo $(ARGS)
 
 lessons: .venv/has-lessons
-	$(BIN)/jupyter lab --ServerApp.root_dir=. lessons/01_attention.ipynb $(ARGS)
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.app_settings_dir=lessons/settings \
+		lessons/README.md $(ARGS)
 
 # Runs the lessons' sources, and stores the notebooks with their output.
 notebooks: .venv/has-lessons

@@ -40,12 +40,13 @@ def faults_in_output(notebook: nbformat.NotebookNode) -> list[str]:
         if cell.cell_type == "code" and cell.execution_count is None:
             faults.append(f"{cell.id} was not run")
         for output in cell.get("outputs", []):
-            text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
+            data = output.get("data", {})
+            text = output.get("text", "") + data.get("text/plain", "")
             if output.output_type == "error" or output.get("name") == "stderr":
                 faults.append(f"{cell.id} has a warning or an error: {text}")
             if _MACHINE_PATH.search(text):
                 faults.append(f"{cell.id} shows a path: {text}")
-            if "image/png" in output.get("data", {}) and "image/png" not in output.metadata:
+            if "image/png" in data and '<img alt="' not in data.get("text/html", ""):
                 faults.append(f"{cell.id} has a figure without alt text")
     return faults
 

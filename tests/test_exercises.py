@@ -16,6 +16,7 @@ MISTAKES = [
     ("causal_attention", MASK, "scores * np.tri(len(queries))", "multiplied by 0"),
     ("causal_attention", "dtype=bool)", "dtype=bool).T", "upside down"),
     ("causal_attention", "dtype=bool)", "k=-1, dtype=bool)", "also sees itself"),
+    ("causal_attention", "scores, -np.inf", "-np.inf, scores", "all masked"),
     ("causal_attention", " / np.sqrt(queries.shape[1])", "", "square root"),
     ("causal_attention", "axis=1", "axis=0", "down the columns"),
     ("causal_attention", " - scores.max(axis=1, keepdims=True)", "", "Subtract the top score"),
@@ -54,14 +55,14 @@ MISTAKES = [
     ("resume_prefill", "tokens[split:]", "tokens", "only the rest"),
     ("resume_prefill", "(split))", "(split), donate=True)", "Do not donate"),
     ("test_resume", "< 1e-4", "== 0", "rejects correct code"),
-    ("test_resume", "assert ", "", "accepts every bug"),
-    ("test_resume", "range(len(tokens))", "[19]", "misses the mask bug"),
-    ("test_resume", "range(len(tokens))", "[0]", "misses the position bug"),
+    ("test_resume", "assert ", "", "`assert` that all"),
+    ("test_resume", "range(len(tokens))", "[19]", "mask bug. The last token has no future"),
+    ("test_resume", "range(len(tokens))", "[0]", "position bug. It cannot show"),
     (
         "test_resume",
         COMPARE,
         "resume(tokens, split).argmax() == plain(tokens).argmax()",
-        "other weights",
+        "all of them are within 1e-4",
     ),
 ]
 

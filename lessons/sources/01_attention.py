@@ -2,10 +2,11 @@
 r"""
 # 1. What does attention compute?
 
-A language model reads a prompt as a list of *tokens*, pieces of words, and holds a vector of
-numbers for each. Nearly everything that it does to those vectors, it does to each one alone.
-Attention is the single exception: the one place where a token can learn about another. Every cache
-in this course exists because of a detail in how it does so.
+A *tokenizer* cuts a prompt into *tokens*, pieces of words. A language model of the kind called a
+*transformer* gives each token a vector of numbers, and passes the vectors through a stack of
+*layers*, each of which updates them. Nearly everything that a layer does, it does to each vector
+alone. Attention is the single exception: the one place where a token can learn about another. Every
+cache in this course exists because of a detail in how it does so.
 
 You need Python, and to know what a dot product and a matrix product are. Allow 25 minutes. Run
 each cell with Shift+Enter.
@@ -52,9 +53,9 @@ $$s_{ij} = \frac{q_i \cdot k_j}{\sqrt{H}} \qquad
 w_{ij} = \frac{e^{s_{ij}}}{\sum_{m \le i} e^{s_{im}}} \qquad
 \text{output}_i = \sum_{j \le i} w_{ij}\, v_j$$
 
-Why $\sqrt{H}$? A dot product adds up $H$ terms. If each has variance 1, the sum has variance $H$,
-so its typical size is $\sqrt{H}$. Without the division, wider heads would give larger scores, and
-the softmax would put nearly all of the weight on one token.
+Why $\sqrt{H}$? A dot product adds up $H$ terms. If each is about 1 in size, with a random sign,
+they partly cancel, and the sum's typical size is $\sqrt{H}$. Without the division, wider heads
+would give larger scores, and the softmax would put nearly all of the weight on one token.
 
 Notice that the sums stop at $i$. Here it all is in code, one token at a time.
 """
@@ -81,8 +82,9 @@ print(causal_weights(queries, keys).round(2))
 r"""
 Each row adds up to 1. The first token has only itself to look at, so it gives itself everything.
 
-The package's attention handles many heads at once, so its arrays have extra leading axes for
-heads. Indexing with `None` adds an axis of length 1. It agrees with our lines.
+The package's attention handles many heads at once, so its arrays have an extra axis for heads, and
+the queries have two, since heads come in groups that share keys (lesson 4). Indexing with `None`
+adds an axis of length 1. It agrees with our lines.
 """
 
 # %%
@@ -99,7 +101,7 @@ r"""
 A model is trained to predict, at every position, the token that comes next. If a position could
 look ahead it would just copy the answer. So the future is hidden, and attention is called *causal*.
 
-A loop is slow, so real code computes the whole square of scores in one matrix product and then
+A loop is slow, so textbook code computes the whole square of scores in one matrix product and then
 hides the upper half with a *mask*. There is a tempting wrong way to do that: multiply the hidden
 scores by 0. Compare three versions.
 """
@@ -140,10 +142,12 @@ for name in before:
 r"""
 ## A real model's heads
 
-SmolLM2 is a small trained model, with 30 layers of 9 heads. The first run downloads it (270 MB).
+SmolLM2 is a small trained model, with 30 layers, each of which runs 9 heads side by side. The first
+run downloads it (270 MB).
 
-The function below is the model's own pass, stopping in each layer to keep the weights. A layer
-(`block`) has two halves, and attention sits between them. Neither half mixes tokens.
+The function below does what the model does with a prompt, but stops in each layer to keep the
+attention weights. `embed` gives each token its first vector. A layer (`block`) has two halves, and
+attention sits between them. Neither half mixes tokens.
 """
 
 # %%
@@ -184,6 +188,7 @@ habits = {
 }
 best = {}
 for habit, (looking, looked_at) in habits.items():
+    # Pairs looking[i] with looked_at[i], and averages those weights in every head.
     strength = weights[:, :, looking, looked_at].mean(axis=-1)
     layer, head = np.unravel_index(strength.argmax(), strength.shape)
     best[f"{habit}\n(layer {layer}, head {head})"] = weights[layer, head]
@@ -214,8 +219,9 @@ maps.appended(shorter[-1, 0], weights[-1, 0], pieces)
 # %% [markdown]
 r"""
 None of them changes, rounding aside. You may have read that a new token adds a row and a column to
-the table. It adds only a row. A column would be a new term in the softmax of every old row, so
-every old output would change, then every later layer's input, and nothing could be kept.
+the table. But the new column is zero in every old row, so only the new row needs computing.
+Anything else there would be a new term in the softmax of every old row, so every old output would
+change, then every later layer's input, and nothing could be kept.
 
 ## Exercise
 
@@ -248,7 +254,7 @@ r"""
 **To read.** Vaswani and others, [Attention Is All You Need](https://arxiv.org/abs/1706.03762),
 section 3.2. Olsson and others,
 [In-context Learning and Induction Heads](https://arxiv.org/abs/2209.11895), on the third habit.
-In the package: [`attention.py`](../minitransformer/model/attention.py).
+In the package: [attention.py](../minitransformer/model/attention.py).
 
 Next: [2. Is twice the prompt four times the work?](02_scaling.ipynb) · [All lessons](README.md)
 """

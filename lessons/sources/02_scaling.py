@@ -3,12 +3,13 @@ r"""
 # 2. Is twice the prompt four times the work?
 
 "Attention costs $O(n^2 d)$" is the best-known fact about transformers, for a prompt of $n$ tokens
-and a model of width $d$. It is often shortened to "transformers are quadratic". In this lesson you
-count the work, time it on your own device, and find out where the short version goes wrong.
+and a model of *width* $d$, the length of the vector that it holds for each token. It is often
+shortened to "transformers are quadratic". In this lesson you count the work, time it on your own
+device, and find out where the short version goes wrong.
 
 All that you need of lesson 1 is this: in attention, each token's *query* meets the *key* of each
-token up to itself, and the resulting weights average those tokens' *values*. Allow 25 minutes, and
-close other busy programs, since cells here take timings.
+token up to itself, and the resulting scores set how much it takes of those tokens' *values*. Allow
+25 minutes, and close other busy programs, since cells here take timings.
 
 **Predict first.** A large model, with $d = 4{,}096$, reads a prompt of 1,024 tokens and then one of
 2,048. Is the second about 2, 3 or 4 times the work?
@@ -36,10 +37,12 @@ is $m$ multiplies and about $m$ adds: $2m$ FLOPs. That one rule is enough for a 
 FLOPs, and adding the weighted value to the output is $2H$ more. The heads' widths add up to $d$, so
 a pair costs $4d$. Textbook code computes all $n^2$ pairs before it masks half, for $4 n^2 d$.
 
-**The matrices.** The rest of a layer multiplies each token's vector by learned matrices. Every
-weight meets every token in one multiply and one add, so $W$ weights cost $2nW$. A classic layer has
-four $d \times d$ matrices (queries, keys, values, output) and a feed-forward network of two
-$d \times 4d$ matrices. That makes $W = 12 d^2$.
+**The matrices.** The rest of a layer multiplies each token's vector by learned matrices. The
+numbers in them are the model's *weights* (not to be confused with attention weights). Every weight
+meets every token in one multiply and one add, so $W$ weights cost $2nW$. A classic layer has four
+$d \times d$ matrices (three to make queries, keys and values, and one to combine the heads'
+outputs). Then comes its *feed-forward network*, which widens each vector to $4d$ and narrows it
+again, with two $d \times 4d$ matrices. That makes $W = 4d^2 + 8d^2 = 12 d^2$.
 
 $$\text{FLOPs per layer} = \underbrace{24\, n\, d^2}_{\text{matrices}}
 + \underbrace{4\, n^2 d}_{\text{attention}}$$
@@ -54,8 +57,10 @@ def textbook_layer(n, d):
 # %% [markdown]
 r"""
 Let us check that against the package's count for a one-layer model of the classic shape, and
-against XLA, the compiler under JAX, which counts the operations of the program that it is given.
-A model also scores each token of its vocabulary at each position, so we add that.
+against a compiler's. The package is written in JAX, a library like NumPy that *compiles* a function
+into a fast program on first use. Its compiler, XLA, can count a program's operations. A model also
+ends with one more matrix, which scores every token that it knows (its *vocabulary*) as the possible
+next one, so we add that.
 """
 
 # %%
@@ -75,7 +80,7 @@ print(
     f"by hand  {by_hand:,}\npackage  {costs.plain_pass_flops(classic, n):,}\nXLA      {by_xla:,.0f}"
 )
 assert by_hand == costs.plain_pass_flops(classic, n)
-assert 1 <= by_xla / by_hand < 1.03  # XLA also counts the softmax and the norms
+assert 1 <= by_xla / by_hand < 1.03  # XLA also counts the softmax and other small steps
 
 # %% [markdown]
 r"""
@@ -87,7 +92,7 @@ depends on which is larger.
 for d in (64, 512, 4096):
     ratio = textbook_layer(2048, d) / textbook_layer(1024, d)
     share = 4 * 1024**2 * d / textbook_layer(1024, d)
-    print(f"d = {d:5,}: attention is {share:3.0%} of the work, which grows {ratio:.2f} times")
+    print(f"d = {d:5,}: attention is {share:3.0%} at first; the total grows {ratio:.2f} times")
 
 # %% [markdown]
 r"""
@@ -117,11 +122,12 @@ charts.attention_growth(against_n, against_d)
 
 # %% [markdown]
 r"""
-Grey lines are the same experiment on the devices recorded in the repository. A faster device shifts
+A grey line is the same experiment on a device recorded in the repository. A faster device shifts
 a line down, but does not change where its slope is heading. Slopes are fitted to the three largest
 sizes, because at small ones the fixed cost of starting a computation flattens the line.
 
-**On the left**, the slope in $n$ is close to 2. Attention really is quadratic.
+**On the left**, the slope in $n$ approaches 2 once the prompt is long enough to keep your device
+busy. Attention really is quadratic.
 
 **On the right**, the FLOPs have slope 1 in $d$, as $4 n^2 d$ says, but the time grows more slowly.
 We made each head wider and kept the number of heads. The two matrix products grow with the width.
@@ -142,16 +148,17 @@ charts.model_growth(whole, config)
 
 # %% [markdown]
 r"""
-The left line bends. The right panel shows its slope between each size and the next, over the slope
-that the counts give for much longer prompts. The model starts out nearly linear, and is on its way
-to quadratic.
+The left line bends. The right panel shows its slope between each size and the next. The dotted
+curve is the slope that the counts predict, out to much longer prompts: nearly linear at first, and
+on its way to quadratic. On an accelerator (a GPU or TPU), fixed costs can bend the measured slopes
+away from it.
 
 We can also find the crossover from the times, by fitting $a\,n + b\,n^2$ and asking where the two
 terms are equal.
 """
 
 # %%
-by_time = fitted_crossover([p.new for p in whole], [p.timing.median for p in whole])
+by_time = fitted_crossover(plan.model_lengths, [point.timing.median for point in whole])
 print(f"crossover by FLOPs: {costs.crossover(config):,.0f} tokens")
 print(f"crossover by time:  {by_time:,.0f} tokens" if by_time else "these times show no crossover")
 
@@ -211,7 +218,7 @@ r"""
 **To read.** Kaplan and others,
 [Scaling Laws for Neural Language Models](https://arxiv.org/abs/2001.08361), section 2.1, for the
 count. Dao and others, [FlashAttention](https://arxiv.org/abs/2205.14135), on why attention's time
-goes to memory. In the package: [`costs.py`](../minitransformer/model/costs.py).
+goes to memory. In the package: [costs.py](../minitransformer/model/costs.py).
 
 Next: [3. What can be kept between tokens?](03_kv_cache.ipynb) · [All lessons](README.md)
 """

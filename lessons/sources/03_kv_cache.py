@@ -34,8 +34,9 @@ r"""
 ## Without a cache
 
 `tiny` is a two-layer model with random weights, whose tokens are bytes. Its text is noise, but its
-arithmetic is the real thing. `model(tokens)` gives a row of logits for every position. We need
-only the last row, and we pick its highest entry, which is called *greedy* decoding.
+arithmetic is the real thing. `model(tokens)` is the *plain pass*, with no cache. It gives a row of
+logits for every position. We need only the last row, and we pick its highest entry, which is called
+*greedy* decoding.
 """
 
 # %%
@@ -60,7 +61,8 @@ are different.
 
 Here is a way to find out what a computation reads. NaN, "not a number", spoils any arithmetic that
 touches it. So we overwrite the *old* tokens' queries, keys or values with NaN, and see whether the
-*newest* token's output survives.
+*newest* token's output survives. The arrays are JAX's, a library like NumPy (`jnp` is its `np`)
+whose arrays never change: `x.at[i].set(y)` is its `x[i] = y`, and returns a copy.
 """
 
 # %%
@@ -92,8 +94,9 @@ Attention is the only part of a layer that looks at other tokens. So to run one 
 the layer on that token alone, and let its attention read the kept keys and values. Each layer
 makes keys and values of its own, so each has its own lists.
 
-In the einsums, `S` counts the kept tokens and `H` is a head's width. `K` and `G` count heads, and
-`T` is the one new token; you can read past those three.
+`embed` gives a token its first vector, and `unembed` turns its last one into logits. `np.einsum` is
+a matrix product with named axes, used here to do all the heads at once. For a single head, the two
+lines with it would be `keys @ query` and `softmax(scores) @ values`.
 """
 
 
@@ -127,8 +130,9 @@ not say. Getting that number wrong is a classic cache bug, as lesson 7 shows.
 ## The package's two steps
 
 A prompt's tokens are all known at the start, so it is faster to run them together. That is
-**prefill**. Running one new token is **decode**. Each takes a cache, and returns logits and a
-longer cache. What they keep is what our lists kept.
+**prefill**. Running one new token is **decode**. Each takes a cache, and returns the last token's
+logits and a cache that holds more tokens. Its `capacity` is the most that it has room for. What
+they keep is what our lists kept.
 """
 
 # %%
@@ -166,9 +170,9 @@ print(tokenizer.decode(opening + reply))
 r"""
 ## What a step costs
 
-Let $n$ be the tokens so far, $d$ the model's width and $W$ the weights in a layer. Each weight
-costs a token 2 FLOPs (a multiply and an add), and each pair of tokens costs $4d$, as lesson 2
-derives. So one step costs, per layer,
+Let $n$ be the number of tokens so far (the *context*), $d$ the model's width and $W$ the weights in
+a layer. Each weight costs a token 2 FLOPs (a multiply and an add), and each pair of tokens costs
+$4d$, as lesson 2 derives. So one step costs, per layer,
 
 $$\text{without a cache: } 2nW + 4d\,\frac{n(n+1)}{2} \qquad\qquad
 \text{with one: } 2W + 4dn .$$
@@ -186,11 +190,12 @@ r"""
 On the left, the gap widens as the context grows. The right panel has the lower line alone, on
 ordinary axes. It starts above zero, which is the $2W$ and the fixed cost of a call, and climbs,
 which is the $4dn$. A cached step is cheap, but it is not constant: long conversations slow down.
+The faster the device, the longer the context that it takes to show this.
 
 ## Exercise
 
-Write one cached step for a single head, in NumPy. `np.vstack([matrix, row])` appends a row.
-Mind the order: does the new token attend to itself?
+Write one cached step for a single head, in NumPy. `np.vstack([matrix, row])` appends a row, and you
+may use `jax.nn.softmax`. Mind the order: does the new token attend to itself?
 """
 
 
@@ -218,7 +223,7 @@ r"""
 - With a cache, a step is linear in the context. It is not constant.
 
 **To read.** Shazeer, [Fast Transformer Decoding](https://arxiv.org/abs/1911.02150), section 2.4.
-In the package: [`inference.py`](../minitransformer/model/inference.py).
+In the package: [inference.py](../minitransformer/model/inference.py).
 
 Next: [4. What does the cache cost to hold and compile?](04_cache_costs.ipynb) ·
 [All lessons](README.md)

@@ -48,8 +48,9 @@ print(f"length {cache.length} of capacity {cache.capacity}")
 
 # %% [markdown]
 r"""
-Each buffer has the shape (key/value heads, capacity, head width). There is one for keys and one for
-values in each layer. So a token takes
+Each of these arrays, or *buffers*, has the shape (key/value heads, capacity, head width): a *slot*
+for every token that it has room for. There is one for keys and one for values in each layer. So a
+token takes
 
 $$2 \times \text{layers} \times \text{key/value heads} \times \text{head width}
 \times \text{bytes per number}.$$
@@ -65,12 +66,13 @@ assert per_token * cache.capacity == cache.nbytes
 r"""
 `tiny` has four heads, yet the cache has only two. In *grouped-query attention*, several heads ask
 their own queries of one shared set of keys and values. It was invented to shrink this very cache.
-Here are three real shapes in bfloat16, the 2-byte number format that servers commonly use, each
-beside what it would take if every head had keys and values of its own.
+Here are three real models, with 135 million, 1 billion and 8 billion weights, in bfloat16, the
+2-byte number format that servers commonly use, each beside what it would take if every head had
+keys and values of its own.
 """
 
 # %%
-print("shape  weights   KV per token  if not grouped   8,192 tokens")
+print("model  weights   KV per token  if not grouped   8,192 tokens")
 for name in ("135M", "1B", "8B"):
     config = replace(SHAPES[name], dtype="bfloat16")
     ungrouped = replace(config, num_kv_heads=config.num_heads)
@@ -98,7 +100,8 @@ memory that running requests cannot have.
 
 Our cache has room for 32 tokens and uses 5. Why not grow it as we go? Because JAX *compiles*: it
 turns a function into a fast program for one exact set of array shapes. A new shape needs a new
-program. Let us decode eight tokens both ways, and count the compilations.
+program. Let us decode eight tokens both ways, and count the compilations. JAX computes in the
+background, so the timer waits with `block_until_ready`.
 """
 
 
@@ -175,7 +178,8 @@ charts.donation(timer.compare({key: partial(one_step, *key) for key in caches}))
 
 # %% [markdown]
 r"""
-With donation a step costs what the context costs. Without it, a step costs what the buffer costs.
+With donation a step costs what the context costs. Without it, a step also pays to copy the whole
+buffer, which matters more the slower your device's memory is.
 
 ## Waiting for arithmetic, or for memory
 
@@ -191,7 +195,7 @@ bytes. The weights are fetched once, however many tokens use them. So the two li
 $$T = \frac{b}{2} \cdot \frac{\text{rate}}{\text{bandwidth}},$$
 
 whatever the size of the model. Let us measure your device's two numbers, and then steps of several
-sizes on SmolLM2's full shape.
+sizes on a model of SmolLM2's full size.
 """
 
 # %%
@@ -209,7 +213,7 @@ r"""
 Decode is the point on the far left. It fetches every weight to use it once, so it is
 *memory-bound*: more arithmetic power would not help it. Prefill lives on the right, where it is
 *compute-bound*, and each token costs far less. What lies between the measured line and the higher
-limit is overhead, which on a fast accelerator can be most of so small a model's time.
+limit is overhead, which on a fast GPU can be most of so small a model's time.
 
 This is one reason why providers charge more for output tokens than for input. It also shows a
 second cost of the cache: each decode step must fetch all of it, as well as the weights.
@@ -238,14 +242,14 @@ check(kv_bytes)
 r"""
 ## What to remember
 
-- The cache is not free. A handful of long conversations can outweigh the model.
+- The cache is not free. About fifteen long conversations can outweigh the model.
 - Grouped-query attention and 2-byte numbers shrink it.
 - Under a compiler, preallocate the buffers, and donate them.
-- Prefill waits for arithmetic, and decode waits for memory.
+- Overhead aside, prefill waits for arithmetic, and decode waits for memory.
 
 **To read.** Ainslie and others, [GQA](https://arxiv.org/abs/2305.13245). Pope and others,
 [Efficiently Scaling Transformer Inference](https://arxiv.org/abs/2211.05102), section 2. In the
-package: [`cache.py`](../minitransformer/model/cache.py).
+package: [cache.py](../minitransformer/model/cache.py).
 
 Next: [5. Why only prefixes?](05_prefixes.ipynb) · [All lessons](README.md)
 """

@@ -3,9 +3,9 @@ r"""
 # 5. Why only prefixes?
 
 Within one reply, a model keeps every layer's keys and values (its *KV*) for the tokens so far. The
-same KV could serve a later request too, and that is *prompt caching*. But every provider attaches
-the same condition: only a *prefix* is reused, an unbroken run from the very first token. A long
-document in the middle of two prompts earns nothing if one word before it differs.
+same KV could serve a later request too, and that is *prompt caching*. But providers generally
+attach the same condition: only a *prefix* is reused, an unbroken run from the very first token. A
+long document in the middle of two prompts earns nothing if one word before it differs.
 
 Is that laziness, or necessity? Allow 25 minutes. The first run downloads SmolLM2 (270 MB).
 
@@ -60,7 +60,8 @@ everything after it. Nothing before it ever is.
 ## The map
 
 That says what *may* change. Let us see what does, in a trained model. **Put in your own prompt and
-edit**, of up to 512 tokens, and run the next two cells again as often as you like.
+edit**, of up to 512 tokens, and run the next two cells again as often as you like. We compare the
+positions that both texts have.
 """
 
 # %%
@@ -82,6 +83,8 @@ def kv_of(tokens):
 first, second = tokenizer.encode(prompt), tokenizer.encode(edited)
 length = min(len(first), len(second))
 first, second = first[:length], second[:length]
+if first == second:
+    print("These positions hold the same tokens: the edit changed nothing, or only the end.")
 old_kv, new_kv = kv_of(first), kv_of(second)
 change = np.linalg.norm(new_kv - old_kv, axis=-1) / np.linalg.norm(old_kv, axis=-1)
 
@@ -95,16 +98,19 @@ maps.changed_kv(change, [tokenizer.decode([token]) for token in second])
 r"""
 Left of the edit nothing changes, in any layer. Right of it everything does, however far away,
 except in the bottom row. That row is a trap: test this on a one-layer model, and you would conclude
-that only the edited token needs computing again.
+that only the edited token needs computing again. (In a long prompt, some changes far from the edit
+fall below our threshold of 1e-4, and are drawn as unchanged.)
 
-Try an edit that adds a word. Then even the bottom row changes, since every later token has moved,
-and a key has its position built in. Try editing the first word, and then the last.
+Try an edit that adds a word. Then even the bottom row changes, since each later position now holds
+another token. Sliding the old KV along would not mend that, because a key has its position built
+in. Try editing the first word, and then the last.
 
 ## Using the middle anyway
 
 Many of those changes are small. What if we ignored them? Below, two prompts differ in one early
-word and then share a long passage at the very same positions. We give the second prompt its own
-opening, splice in the *first* prompt's KV for the passage, and see which word comes next.
+word and then share a passage at the very same positions. We give the second prompt its own opening,
+splice in the *first* prompt's KV for the passage, and see which word comes next. (`x.at[i].set(y)`
+is how JAX, the array library here, spells `x[i] = y`; it returns a copy.)
 """
 
 # %%
@@ -149,8 +155,8 @@ systems that reuse middles and repair some of the damage, but their output is on
 
 ## The same tokens, not the same text
 
-The model never sees text, only token ids. A tokenizer merges characters into the longest pieces
-that it knows, so adding text can change the token *before* the join.
+The model never sees text, only token ids. A tokenizer merges characters into larger pieces, so
+adding text can change the token *before* the join.
 """
 
 # %%
@@ -167,8 +173,8 @@ whole: encoding its parts separately would give the model other tokens.
 ## What a real store reuses
 
 An `Engine` keeps the KV of its requests in a prefix store, and reports how many tokens each request
-reused. For each variation below, we start from a store that holds only the original. Guess each
-count before you look.
+reused. For each variation below, we start from a store that holds only the original.
+`max_new_tokens=0` reads a prompt and writes nothing. Guess each count before you look.
 """
 
 # %%
@@ -236,7 +242,7 @@ r"""
 
 **To read.** Su and others, [RoFormer](https://arxiv.org/abs/2104.09864), on how position gets into
 a key. Yao and others, [CacheBlend](https://arxiv.org/abs/2405.16444), on reusing middles
-approximately. In the package: [`radix.py`](../minitransformer/store/radix.py).
+approximately. In the package: [radix.py](../minitransformer/store/radix.py).
 
 Next: [6. What does a hit save?](06_hits.ipynb) · [All lessons](README.md)
 """

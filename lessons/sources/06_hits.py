@@ -52,6 +52,7 @@ assert np.allclose(hit, cold, atol=1e-4)
 r"""
 An `Engine` does the same, with a store that finds the longest matching prefix and copies its KV
 into the request's cache. `warm_up` compiles everything first, so that no timing below includes it.
+`max_new_tokens=0` reads a prompt and writes nothing.
 """
 
 # %%
@@ -93,14 +94,14 @@ print(f"this model's FLOPs:   {by_flops:.1f} times less")
 
 # %% [markdown]
 r"""
-So 21 is a ceiling. A model's saving in arithmetic lies between the first two figures, nearer to the
-second the more of its work is attention.
+So for these lengths, 21 is a ceiling. A model's saving in arithmetic lies between the first two
+figures, nearer to the second the more of its work is attention.
 
 ## What it does save
 
 Now we time the first token, through the engine, so that finding the prefix and copying its KV are
-counted too. This is the slowest cell of the lesson. Grey lines are the same experiment on the
-devices recorded in the repository.
+counted too. This is the slowest cell of the lesson. Grey lines are the same experiment, cold above
+and hit below, on a device recorded in the repository.
 """
 
 # %%
@@ -110,14 +111,15 @@ charts.hit_against_cold(points)
 
 # %% [markdown]
 r"""
-Three things to see.
+Three things to see. On a GPU, fixed costs can hide them at the shorter prefixes.
 
 - The longer the prefix and the shorter the suffix, the larger the gain. So a claim such as "caching
   makes it 16 times faster" means nothing without both lengths.
 - The hit's line is not flat. A stored prefix is not free: it is copied, and every new token attends
   to all of it.
-- The gain falls short of the count. Besides the look-up and the copy, the 200 new tokens are padded
-  to 256, one of the few sizes that are compiled, and every call has a fixed cost.
+- In the right panel, the gain at 4,000 falls short of what we counted in FLOPs. Besides the look-up
+  and the copy, the 200 new tokens are padded to 256, one of the few sizes that are compiled, and
+  every call has a fixed cost.
 
 ## The rest of the reply
 
@@ -127,7 +129,8 @@ decode should not care how they got there. We time it both ways.
 
 # %%
 cold_first, hit_first = points[-2:]  # the longest prefix, with the longer suffix
-after_cold, after_hit = decode_after_hit_and_cold(engine, cold_first.new, timer)
+prompt_length = plan.prefixes[-1] + plan.suffixes[-1]
+after_cold, after_hit = decode_after_hit_and_cold(engine, prompt_length, timer)
 
 charts.timelines(
     first_token=(cold_first.timing.median, hit_first.timing.median),
@@ -148,10 +151,20 @@ short answer, and is false of an essay.
 
 ## On a real prompt
 
-A library sends a trained model its tools, its instructions and a six-question survey that one
-member filled in. The first answer is an email address. The answers can go in the blanks, or after
-the last question. We send one member's survey, and then time the next member's. The first run
-downloads SmolLM2 (270 MB).
+A town library has a model read its members' surveys. Each prompt is some fixed instructions, and
+then six questions with one member's answers. Each answer can go in the blank after its question, or
+all of them at the bottom. Here is how the two layouts begin and end.
+"""
+
+# %%
+for layout in (survey.answers_in_the_blanks, survey.answers_at_the_bottom):
+    lines = [line[:70] for line in layout(survey.ANSWERS["Ana"]).splitlines()[:-2]]
+    print(f"{layout.__name__}:", *lines[:4], "...", *lines[-2:], sep="\n    ")
+
+# %% [markdown]
+r"""
+A chat model takes the instructions as a *system* message, and the survey as a *user* message. We
+send one member's survey, and then time the next member's. The first run downloads SmolLM2 (270 MB).
 """
 
 # %%
@@ -223,7 +236,7 @@ r"""
 
 **To read.** Zheng and others, [SGLang](https://arxiv.org/abs/2312.07104), section 3. Kwon and
 others, [PagedAttention](https://arxiv.org/abs/2309.06180), on sharing KV without copying it. In
-the package: `_run` in [`engine.py`](../minitransformer/engine/engine.py).
+the package: `_run` in [engine.py](../minitransformer/engine/engine.py).
 
 Next: [7. Does caching change the answer?](07_same_answer.ipynb) · [All lessons](README.md)
 """

@@ -49,7 +49,7 @@ as coarsely.
 
 A model's output is its *logits*, a score for every token that could come next. We compute them by
 three routes: the plain pass, which has no cache; a cold prefill of the whole prompt; and a prefill
-that resumes after 20 tokens.
+that resumes after 20 tokens. We call that number of reused tokens the *split*.
 """
 
 # %%
@@ -76,10 +76,10 @@ assert np.allclose(resumed, bugs.resume(model, tokens, split=20), rtol=0, atol=1
 
 # %% [markdown]
 r"""
-The plain pass adds things up in another order, and differs by about as much as we estimated. On a
-CPU the second line should be exactly 0: the package takes care to add in the same order wherever a
-prompt is split. That is a luxury. Accelerators, and servers that batch your request with other
-people's, do not generally offer it.
+The plain pass adds things up in another order, and differs by about as much as we estimated. On the
+CPUs that were tested, the second line is exactly 0: the package takes care to add in the same order
+wherever a prompt is split. That is a luxury. Accelerators, and servers that batch your request with
+other people's, do not generally offer it.
 
 ## Four planted bugs
 
@@ -91,7 +91,7 @@ versions of it, each a kind of mistake that is easy to make.
 | position | The new tokens count their positions from 0, as if they began the prompt |
 | mask | Each new token can see one token into its future |
 | stale slots | Four slots left in the buffer by an earlier request are attended to |
-| other weights | The stored KV came from a slightly fine-tuned copy of the model |
+| other weights | The stored KV came from a copy of the model with slightly different weights |
 
 We measure each against the plain pass, at several splits. We add the *correct* code in bfloat16.
 """
@@ -123,12 +123,13 @@ charts.logit_errors(
 # %% [markdown]
 r"""
 The vertical axis is logarithmic. In float32 there is a wide, empty band between rounding and the
-bugs, and any tolerance inside it tells them apart. There is never a reason to nudge a tolerance up
-until a test passes. Where a correct line is perfectly flat, the split changed no bit at all.
+bugs, and any tolerance inside it tells them apart. Set it from the rounding that you measure, never
+by raising it until a test passes. Where a correct line is perfectly flat, the split changed no bit
+at all.
 
 Two warnings are in the picture too. At the last split the mask bug vanishes, because a suffix of
-one token has no future to see: one split is not a test. And correct code in bfloat16 is as far off
-as some of the bugs, so test a cache in float32, even if you serve it in bfloat16.
+one token has no future to see: a test at one split can miss a bug. And correct code in bfloat16 is
+as far off as one of the bugs, so test a cache in float32, even if you serve it in bfloat16.
 
 ## Would the text have told us?
 
@@ -146,16 +147,18 @@ assert (logits["other weights"].argmax(axis=1) == plain.argmax()).all()
 
 # %% [markdown]
 r"""
-Where a model is sure of its next token, a bug has to be large to change its mind. The damage shows
-later, on some harder prompt, as answers that are a little worse for no clear reason. The converse
-holds too: where two tokens are nearly tied, innocent rounding can swap them, and the texts differ
-from there on. Equal text does not prove a cache right, and different text does not prove it wrong.
+Seldom. Where a model is sure of its next token, a bug has to be large to change its mind. The
+damage shows later, on some harder prompt, as answers that are a little worse for no clear reason.
+The converse holds too: where two tokens are nearly tied, innocent rounding can swap them, and the
+texts differ from there on. Equal text does not prove a cache right, and different text does not
+prove it wrong.
 
 ## Is the reply stored?
 
 The name "prompt cache" suggests a table from prompts to answers. It is not one. What is stored is
 the model's reading of the prompt, and the reply is written afresh each time. Here is one prompt,
-sampled with three seeds.
+three times. At `temperature=1.0` each token is drawn at random by its probability, and the `seed`
+fixes the draws.
 """
 
 # %%
@@ -168,8 +171,9 @@ for reply in replies:
 
 assert replies[-1].cached_tokens == replies[-1].prompt_tokens - 1
 assert len({reply.text for reply in replies}) > 1
-uncached = engine.generate(prompt, 8, temperature=1.0, seed=3, use_cache=False)
-assert uncached.tokens == replies[-1].tokens
+for seed, reply in enumerate(replies, start=1):
+    uncached = engine.generate(prompt, 8, temperature=1.0, seed=seed, use_cache=False)
+    assert uncached.tokens == reply.tokens
 
 # %% [markdown]
 r"""
@@ -178,8 +182,9 @@ The hits give different replies, and each is the reply that its seed gives with 
 ## Exercise
 
 Write the test. It is run five times on the two-layer model `tiny`: once with correct code, which it
-must accept, and once with each planted bug, which it must reject by failing an `assert`. Choose
-your own tokens (up to 60 ids, each from 0 to 255), your splits and your tolerance.
+must accept, and once with each planted bug, which it must reject by failing an `assert` (or
+returning `False`). Choose your own tokens (up to 60 ids, each from 0 to 255), your splits and your
+tolerance.
 """
 
 

@@ -39,7 +39,8 @@ def model_growth(points: Sequence[Measurement], config: Config) -> Picture:
     figure, (times, slopes) = new_figure(2)
     slope = _growth(times, points, WHOLE_MODEL)
     times.set(
-        xlabel="n (prompt tokens)", title=f"The whole model: slope {slope:.2f} at the largest n"
+        xlabel="n (prompt tokens)",
+        title=f"The whole model: slope {slope:.2f} over the last three n",
     )
 
     far = np.geomspace(128, 2**20, 40).round()
@@ -148,13 +149,13 @@ def timelines(first_token: Sequence[float], per_token: Sequence[float], reply: i
         left=first,
         color="0.75",
         height=0.5,
-        label="the rest of the reply",
+        label=f"{reply - 1} more tokens",
     )
     bars.invert_yaxis()
     bars.set(xlabel="time since the request (ms)", ylabel="request")
     bars.set_title(
-        f"After the first token, a {reply}-token reply takes\n"
-        f"{step[1] / step[0]:.2f} times as long with a hit"
+        f"A hit starts sooner. Each later token takes\n"
+        f"{step[0]:.1f} ms cold, and {step[1]:.1f} ms after a hit"
     )
     bars.legend(frameon=False, loc="lower right")
 
@@ -180,9 +181,14 @@ def logit_errors(
 ) -> Picture:
     figure, (axes,) = new_figure(1)
     figure.set_size_inches(9, 4.6)
-    for marker, (name, errors) in zip(cycle("s^vD"), bugs.items()):
+    shades = cycle([ATTENTION, "#8E2F68", "black", WHOLE_MODEL])
+    for marker, (name, errors) in zip(cycle("s^xD"), bugs.items()):
         axes.plot(
-            splits, np.maximum(errors, _ZERO), f"{marker}:", color=ATTENTION, label=f"bug: {name}"
+            splits,
+            np.maximum(errors, _ZERO),
+            f"{marker}:",
+            color=next(shades),
+            label=f"bug: {name}",
         )
     for fill, (name, errors) in zip(cycle([REUSED, "white"]), correct.items()):
         axes.plot(

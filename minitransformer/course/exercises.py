@@ -80,6 +80,8 @@ def causal_attention(attempt: Attempt) -> None:
             }
         if size == 1 and np.ndim(result) == 2 and np.isnan(result[0]).all():
             raise Mistake("The first row is NaN, so it saw nothing. A token also sees itself.")
+        if size == 1 and np.ndim(result) == 2 and np.isnan(result[-1]).all():
+            raise Mistake("The last row is all masked. Keep the scores where `np.tri` is 1.")
         right = [_average(scores[i, : i + 1], v[: i + 1]) for i in rows]
         expect(result, right, f"{length} tokens" if size == 1 else "very large scores", known)
 
@@ -214,17 +216,28 @@ def test_resume(attempt: Attempt) -> None:
 
     if not accepts(partial(bugs.resume, model)):
         raise Mistake("Your test rejects correct code. Two routes round differently: allow 1e-4.")
-    hints = {
-        "position": "With a split of 0 nothing is reused, and positions do start at 0.",
-        "mask": "The last token has no future to see. Try a suffix of several tokens.",
-        "stale slots": "Compare the logits themselves.",
-        "other weights": "It moves the logits only a little. Compare them all, within 1e-4.",
-    }
-    missed = [name for name, resume in bugs.planted(model).items() if accepts(resume)]
-    if len(missed) == len(hints):
-        raise Mistake("Your test accepts every bug. Does it `assert` anything?")
-    if missed:
-        raise Mistake(" ".join(f"It misses the {name} bug. {hints[name]}" for name in missed))
+    for name, resume in bugs.planted(model).items():
+        errors: list[float] = []
+        if accepts(partial(_noting_errors, resume, model, errors)):
+            raise Mistake(f"It misses the {name} bug. {_why_missed(name, errors)}")
+
+
+def _noting_errors(
+    resume: bugs.Resume, model: mt.Transformer, errors: list[float], tokens: list[int], split: int
+) -> Any:
+    logits = resume(tokens, split)
+    errors.append(float(np.abs(logits - bugs.plain(model, tokens)).max()))
+    return logits
+
+
+def _why_missed(bug: str, errors: list[float]) -> str:
+    if not errors:
+        return "Your test never calls `resume`."
+    if max(errors) > 1e-4:
+        return f"It moved a logit by {max(errors):.1g}. `assert` that all of them are within 1e-4."
+    if bug == "mask":
+        return "The last token has no future to see. Try a suffix of several tokens."
+    return "It cannot show at the splits that you tried. Reuse some tokens: try splits above 0."
 
 
 EXERCISES: dict[str, Callable[[Attempt], None]] = {

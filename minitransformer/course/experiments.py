@@ -29,6 +29,7 @@ def lesson_plan() -> Plan:
         attention_lengths=lengths,
         width_sweep_length=4096,
         prefixes=(1000, 2000, 4000, 8000, 16_000),
+        contexts=(500, 2000, 8000, 32_000),
         capacity=32_768,
     )
 

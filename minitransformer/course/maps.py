@@ -7,6 +7,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.patches import Patch
 
 from minitransformer.bench.figures import new_figure
@@ -27,6 +28,8 @@ def weights(
         image = axes.imshow(np.ma.masked_equal(table, 0), cmap=colours, vmin=0, vmax=1)
         _label_table(axes, words)
         axes.set_title(title, fontsize="medium")
+    for axes in panels[1:]:
+        axes.set_ylabel("")
     figure.colorbar(image, ax=panels, shrink=0.6, label="weight (white is exactly 0)")
     figure.suptitle(finding)
     return Picture(figure, "Grids of attention weights, a row per query and a column per key")
@@ -71,9 +74,7 @@ def changed_kv(change: Float[np.ndarray, "layers T"], words: Sequence[str]) -> P
     differs = (change >= UNCHANGED).any(axis=0)
     kept = int(differs.argmax()) if differs.any() else len(words)
     axes.set(xlabel="position (token)", ylabel="layer")
-    axes.set_title(
-        f"The edit changes the KV of {differs.sum()} tokens; the {kept} before it can be reused"
-    )
+    axes.set_title(f"The edit changes the KV of {differs.sum()} tokens; {kept} can be reused")
     return Picture(figure, "A map of which keys and values an edit changes, by layer and position")
 
 
@@ -89,7 +90,10 @@ def _label_table(axes: Axes, words: Sequence[str]) -> None:
 
 
 def _labels(words: Sequence[str]) -> list[str]:
-    return [ascii(word)[1:-1][:16] for word in words]  # the font lacks most scripts
+    """A token that the font cannot draw, such as part of a character, shows as an ellipsis."""
+    drawable = set(get_font(findfont(FontProperties())).get_charmap()) - {ord("\ufffd")}
+    spelt = (repr(word)[1:-1][:16] for word in words)
+    return ["".join(c if ord(c) in drawable else "…" for c in word) for word in spelt]
 
 
 def _patches(reused: str, computed: str) -> list[Patch]:

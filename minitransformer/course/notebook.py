@@ -1,6 +1,7 @@
 """Starting a lesson, and showing a figure in it."""
 
 import base64
+import html
 import io
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,5 +45,9 @@ class Picture:
         self.figure.savefig(png, format="png", dpi=90)
         findings = [self.figure.get_suptitle(), *(axes.get_title() for axes in self.figure.axes)]
         alt = ". ".join([self.description, *filter(None, findings)]).replace("\n", " ")
-        data = {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": alt}
-        return data, {"image/png": {"alt": alt}}
+        image = base64.b64encode(png.getvalue()).decode()
+        # JupyterLab ignores an image's alt metadata, so it gets the same picture as HTML.
+        tag = f'<img alt="{html.escape(alt)}" src="data:image/png;base64,{image}">'
+        return {"image/png": image, "text/html": tag, "text/plain": alt}, {
+            "image/png": {"alt": alt}
+        }
