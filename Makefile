@@ -17,6 +17,7 @@ notebooks: .venv/has-lessons
 	$(BIN)/python -m lessons.build $(ARGS)
 
 test-lessons: .venv/has-lessons
+	$(BIN)/pytest tests/notebooks
 	$(BIN)/python -m lessons.build --dry-run $(ARGS)
 
 test: .venv/has-dev

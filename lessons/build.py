@@ -1,6 +1,7 @@
 """Make the notebooks from their sources: `python -m lessons.build [--dry-run] [NUMBER ...]`."""
 
 import base64
+import hashlib
 import os
 import re
 import time
@@ -51,7 +52,21 @@ def faults_in_output(notebook: nbformat.NotebookNode) -> list[str]:
     return faults
 
 
+def text_digest(notebook: nbformat.NotebookNode) -> str:
+    return hashlib.sha256(repr([cell.source for cell in notebook.cells]).encode()).hexdigest()
+
+
+def check_not_edited(path: Path) -> None:
+    """A reader's answers live in the notebook, so a build must not overwrite them."""
+    if path.exists():
+        notebook = nbformat.read(path, as_version=4)
+        if notebook.metadata.get("built_text") != text_digest(notebook):
+            raise SystemExit(f"{path.name} was edited since it was built: move or delete it first")
+
+
 def store(notebook: nbformat.NotebookNode, source: Path) -> None:
+    check_not_edited(notebook_path(source))
+    notebook.metadata["built_text"] = text_digest(notebook)
     nbformat.write(notebook, notebook_path(source))
     if source.stem == "05_prefixes":  # its map is the README's figure
         outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))

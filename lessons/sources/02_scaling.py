@@ -116,8 +116,9 @@ out any call that compiled. Each point is a median, with a bar from the fastest 
 plan, timer = lesson_plan(), Timer()
 config = plan.config
 
-against_n = scaling.attention_against_n(config, plan.attention_lengths, timer)
-against_d = scaling.attention_against_d(config, plan.head_widths, plan.width_sweep_length, timer)
+patient = Timer(rounds=11)  # a slope is sensitive to noise, and these runs are short
+against_n = scaling.attention_against_n(config, plan.attention_lengths, patient)
+against_d = scaling.attention_against_d(config, plan.head_widths, plan.width_sweep_length, patient)
 charts.attention_growth(against_n, against_d)
 
 # %% [markdown]

@@ -19,10 +19,10 @@ does the rest of the reply come?
 import numpy as np
 
 import minitransformer as mt
+from minitransformer import survey
 from minitransformer.bench.prefix import hit_against_cold
 from minitransformer.bench.timing import Timer
 from minitransformer.bench.workloads import bench_engine, random_model, random_tokens
-from minitransformer.cli import survey
 from minitransformer.course import charts
 from minitransformer.course.checking import check, solution
 from minitransformer.course.experiments import decode_after_hit_and_cold, lesson_plan

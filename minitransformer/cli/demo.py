@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from minitransformer.cli import survey
+from minitransformer import survey
 from minitransformer.cli.terminal import notices, output, printable
 from minitransformer.colours import COMPUTED, REUSED
 from minitransformer.engine.engine import Engine

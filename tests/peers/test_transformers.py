@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import minitransformer as mt
-from minitransformer.cli import survey
+from minitransformer import survey
 from tests import oracle
 from tests.helpers import assert_close, random_tokens
 

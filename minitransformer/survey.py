@@ -1,4 +1,4 @@
-"""The demo's prompts: tools, instructions and a survey, in two layouts. The people are made up."""
+"""The running example: tools, instructions and a survey, in two layouts. The people are made up."""
 
 from collections.abc import Sequence
 

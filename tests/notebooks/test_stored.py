@@ -1,12 +1,12 @@
-"""The stored notebooks match their sources and are clean. `make test-lessons` runs them."""
+"""The stored notebooks match their sources and are clean: `make test-lessons`.
+
+Not part of `make test`, which must still pass for a reader who has saved answers in a notebook.
+"""
 
 import re
 
-import pytest
-
-pytest.importorskip("jupytext")
-
 import nbformat
+import pytest
 
 from lessons import build
 
@@ -17,6 +17,20 @@ def stored(source):
 
 def text_of(notebook):
     return [(cell.cell_type, cell.source) for cell in notebook.cells]
+
+
+def test_a_build_does_not_overwrite_a_readers_answers(tmp_path, monkeypatch):
+    source = build.SOURCES[0]
+    notebook = stored(source)
+    monkeypatch.setattr(build, "LESSONS", tmp_path)
+    build.store(notebook, source)
+    build.store(notebook, source)  # an untouched notebook may be replaced
+    answered = stored(source)
+    answered.cells[-3].source = "my answer"
+    nbformat.write(answered, build.notebook_path(source))
+    with pytest.raises(SystemExit, match="was edited"):
+        build.store(notebook, source)
+    assert stored(source).cells[-3].source == "my answer"
 
 
 def test_every_notebook_has_a_source():
