@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from minitransformer.model.inference import decode as decode
     from minitransformer.model.inference import forward as forward
     from minitransformer.model.inference import prefill as prefill
+    from minitransformer.model.sharding import empty_cache as empty_cache
+    from minitransformer.model.sharding import shard as shard
     from minitransformer.model.transformer import Transformer as Transformer
+    from minitransformer.store.block_hash import BlockHashIndex as BlockHashIndex
     from minitransformer.store.prefix_store import PrefixStore as PrefixStore
     from minitransformer.store.radix import RadixIndex as RadixIndex
 
@@ -22,6 +25,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each name is imported on first use, so that what needs no JAX does not wait for it.
 _MODULE_OF = {
+    "BlockHashIndex": "store.block_hash",
     "Config": "model.config",
     "Engine": "engine.engine",
     "KVCache": "model.cache",
@@ -30,10 +34,12 @@ _MODULE_OF = {
     "Reply": "engine.reply",
     "Transformer": "model.transformer",
     "decode": "model.inference",
+    "empty_cache": "model.sharding",
     "forward": "model.inference",
     "load": "checkpoints.loading",
     "load_tokenizer": "checkpoints.loading",
     "prefill": "model.inference",
+    "shard": "model.sharding",
 }
 __all__ = list(_MODULE_OF)
 

@@ -40,6 +40,15 @@ def test_demo_reuses_more_with_the_answers_at_the_bottom():
     assert "Compiled in" in output
 
 
+def test_a_second_start_compiles_nothing(tmp_path):
+    settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOGGING_LEVEL": "DEBUG"}
+    first, second = (run("generate", "hi", "--model", "tiny", **settings) for _ in range(2))
+    assert first[:2] == second[:2]
+    assert "CACHE MISS for 'jit__forward'" in first[2]
+    assert "cache hit for 'jit__forward'" in second[2]
+    assert "CACHE MISS" not in second[2]
+
+
 def test_chat_shows_cached_and_new_tokens():
     lines = "\ufeffhello\r\n\r\n[bold]again\r\n/exit\r\nunread\r\n".encode()
     code, _, errors = run("chat", "--model", "tiny", "--max-new-tokens", "4", stdin=lines)

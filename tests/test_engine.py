@@ -1,5 +1,7 @@
 """Generation: limits, sampling, stopping, streaming and compilation."""
 
+from itertools import chain, repeat
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from hypothesis import strategies as st
 import minitransformer as mt
 from minitransformer.bench.timing import compilations
 from minitransformer.engine import engine as engine_module
-from minitransformer.engine.sampling import Sampler
+from minitransformer.engine import request
+from minitransformer.engine.sampling import Sampler, adjusted_logits
 from tests import oracle
 from tests.helpers import (
     assert_close,
@@ -124,14 +127,21 @@ def test_a_seed_repeats_with_or_without_a_hit():
 def test_sampling_distribution(temperature, top_k, top_p, expected):
     logits = np.log(np.float32([0.1, 0.4, 0.2, 0.3]))
     sample = Sampler(temperature, top_k, top_p, seed=0)
-    assert_close(sample.probabilities(logits), expected)
-    draws = np.bincount([sample(logits) for _ in range(2000)], minlength=4)
+    assert_close(
+        jax.nn.softmax(adjusted_logits(jax.device_put(logits), *sample.settings)), expected
+    )
+    draws = np.bincount([sample(logits).item() for _ in range(2000)], minlength=4)
     assert_close(draws / 2000, expected, 0.04)
 
 
 def scripted(monkeypatch, tokens):
     """Make every request sample these tokens."""
-    monkeypatch.setattr(engine_module, "Sampler", lambda *_: lambda _, t=iter(tokens): next(t))  # noqa: B008
+
+    def sampler(*settings):
+        script = chain(tokens, repeat(0))  # the engine runs one step ahead
+        return lambda logits: np.int32([next(script)])
+
+    monkeypatch.setattr(request, "Sampler", sampler)
 
 
 @pytest.mark.parametrize(
@@ -177,9 +187,36 @@ def test_nothing_compiles_after_warm_up():
             prompt = random_tokens(length // 2) + random_tokens(length - length // 2, length)
             engine.generate(prompt, 3, temperature=length / 100, top_k=length, seed=length)
             engine.generate(np.array(prompt), 2, use_cache=False)
+        engine.generate_many([[1, 2, 3], [1, 2], [9] * 99], 4, temperature=1.0, top_p=0.5)
     assert serving == []
     assert engine.store.stats().hits > 0
     assert engine.store.stats().evicted_tokens > 0
+
+
+def test_the_next_step_is_queued_before_a_token_is_waited_for(monkeypatch):
+    events = []
+    for name in ("forward_in_place", "fetch"):
+        real = getattr(engine_module, name)
+        monkeypatch.setattr(
+            engine_module, name, lambda *a, name=name, real=real: events.append(name) or real(*a)
+        )
+    small_engine().generate("go", 3)
+    assert events == ["fetch", "forward_in_place", "fetch", "forward_in_place", "fetch", "fetch"]
+
+
+def test_reuse_and_storing_can_be_limited():
+    engine, prompt = small_engine(), random_tokens(40)
+    assert_equals_cold(engine, prompt, 0, max_stored=25)
+    assert engine.store.stats().tokens == 25
+    assert_equals_cold(engine, prompt, 10, max_reused=10, max_stored=0)
+    assert_equals_cold(engine, prompt, 25, max_reused=30)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1e-300}, {"top_p": 1e-300}, {"top_k": 1}])
+def test_extreme_settings_are_greedy(options):
+    engine = small_engine()
+    sampled = engine.generate("go", 8, **{"temperature": 1e300, **options}, seed=10**30)
+    assert sampled.tokens == engine.generate("go", 8).tokens
 
 
 def test_tiny_is_seeded_and_reads_bytes():

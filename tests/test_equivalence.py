@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import minitransformer as mt
 from minitransformer.model import inference
 from minitransformer.model.attention import tiled_attention
-from minitransformer.model.inference import CHUNK_SIZES
 from minitransformer.model.transformer import Block
+from minitransformer.model.tuning import CPU
 from tests import oracle
 from tests.helpers import (
     BIASES,
@@ -65,7 +65,7 @@ def test_prefill_then_decode(model):
 
 
 def test_long_decode_crosses_a_tile(model):
-    check_in_pieces(model, [200], decoded=120, capacity=1000)
+    check_in_pieces(model, [450], decoded=120, capacity=1000)
 
 
 @given(
@@ -85,6 +85,7 @@ def test_qk_norm_biases_and_wide_heads():
 WIDTHS = {
     "tiny": {"head_width": 16},
     "narrow heads": {"head_width": 8},
+    "wide heads, not grouped": {"head_width": 80, "num_kv_heads": 4},
     "SmolLM2": {"width": 576, "mlp_width": 1536, "num_heads": 9, "num_kv_heads": 3},
     "GPT-2": {
         "family": "gpt2",
@@ -108,8 +109,9 @@ def test_bit_identical_at_every_chunk_size(name):
     model = small_model(**{"head_width": 64, **WIDTHS[name]})
     tokens = random_tokens(700)
     empty = mt.KVCache.empty(model.config, 1000)
-    cold_logits, cold_cache = mt.prefill(model, tokens, empty)
-    suffixes = [1, 2, *CHUNK_SIZES, *(size + 1 for size in CHUNK_SIZES), 650, 699]
+    # Nor does the capacity matter, though 1,024 is a whole number of tiles and 1,000 is not.
+    cold_logits, cold_cache = mt.prefill(model, tokens, mt.KVCache.empty(model.config, 1024))
+    suffixes = [1, 2, *CPU.chunk_sizes, *(size + 1 for size in CPU.chunk_sizes), 650, 699]
     for suffix in suffixes:
         _, cache = mt.prefill(model, tokens[:-suffix], empty)
         logits, cache = mt.prefill(model, tokens[-suffix:], cache)

@@ -2,6 +2,7 @@
 
 import pkgutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitransformer as mt
-from minitransformer.model.inference import CHUNK_SIZES
+from minitransformer.model.tuning import CPU, tuning
 from minitransformer.store import pool
 from tests import oracle
 from tests.helpers import (
@@ -34,7 +35,7 @@ def read(engine, tokens):
 
 def test_same_prompt_twice_recomputes_only_the_last_token(model):
     engine = small_engine(model, max_bytes=2**23)
-    for length in [1, *(size + step for size in CHUNK_SIZES for step in (-1, 0, 1))]:
+    for length in [1, *(size + step for size in CPU.chunk_sizes for step in (-1, 0, 1))]:
         prompt, namespace = random_tokens(length, length), str(length)
         first = assert_equals_cold(engine, prompt, 0, namespace=namespace)
         second = assert_equals_cold(engine, prompt, length - 1, namespace=namespace)
@@ -205,11 +206,11 @@ def test_counters_and_contents_survive_random_traffic(model, requests):
         assert stats.bytes <= stats.allocated_bytes <= budget
         assert stats.tokens == stats.written_tokens - stats.evicted_tokens - stats.expired_tokens
         assert (stats.misses, stats.read_tokens) == (cached.count(0), sum(cached))
-        assert stats.tokens == 20 - engine.store._pool.num_free
+        assert stats.tokens == sum(len(run.tokens) for run in engine.store.runs())
 
 
 def test_memory_is_taken_a_slab_at_a_time(monkeypatch):
-    monkeypatch.setattr(pool, "SLAB_BYTES", 25 * TOKEN_BYTES)
+    monkeypatch.setattr(pool, "tuning", lambda: replace(tuning(), slab_bytes=25 * TOKEN_BYTES))
     engine = small_engine(max_bytes=10**6 * TOKEN_BYTES)
     engine.generate(P + A + B, 1)
     assert engine.store.stats().allocated_bytes == 75 * TOKEN_BYTES
@@ -247,7 +248,11 @@ def test_a_dropped_stream_blocks_nothing(pieces, stored, close):
 
 @pytest.mark.parametrize(
     ("function", "cached"),
-    [("engine.engine.prefill", 40), ("engine.engine.decode", 49), ("store.pool._copy", 0)],
+    [
+        ("engine.engine.prefill", 40),
+        ("engine.engine.forward_in_place", 49),
+        ("store.pool._copy", 0),
+    ],
 )
 def test_ctrl_c_then_retry(monkeypatch, function, cached):
     """The interrupt comes at the worst time: buffers are donated, and the result is lost."""

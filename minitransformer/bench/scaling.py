@@ -19,8 +19,8 @@ from minitransformer.bench.workloads import Steps, random_model, step_measuremen
 from minitransformer.model import costs
 from minitransformer.model.attention import tiled_attention
 from minitransformer.model.config import Config
-from minitransformer.model.inference import CHUNK_SIZES
 from minitransformer.model.transformer import Transformer
+from minitransformer.model.tuning import tuning
 
 SERIES = ("attention_n", "model_n", "attention_d", "model_d")
 
@@ -99,7 +99,7 @@ def attention_as_in_prefill(
             chunk, keys, values, positions, jnp.minimum(positions[-1] + 1, length)
         )
 
-    size = min(CHUNK_SIZES[-1], length)
+    size = min(tuning().chunk_sizes[-1], length)
     chunks = jax.lax.map(attend, jnp.arange(length + -length % size).reshape(-1, size))
     return jnp.moveaxis(chunks, 0, 2).reshape(*queries.shape[:2], -1, queries.shape[3])[
         :, :, :length

@@ -2,9 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import replace
 
-import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array
@@ -49,7 +47,7 @@ class Steps:
         if cached + new > len(self.tokens):
             raise ValueError(f"{cached + new:,} tokens exceed a capacity of {len(self.tokens):,}")
         tokens = self.tokens[cached : cached + new]
-        cache = replace(self.cache, length=jax.device_put(np.int32(cached)))
+        cache = self.cache.with_length(cached)
         if new == 1:
             logits, self.cache = decode(self.model, tokens[0], cache, donate=True)
         else:

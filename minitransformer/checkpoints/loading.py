@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from jax.sharding import Mesh
 
 from minitransformer import DEFAULT_MODEL
 from minitransformer.checkpoints.chat_template import ChatTemplate
@@ -21,16 +22,22 @@ from minitransformer.checkpoints.tiny import tiny_model, tiny_tokenizer
 from minitransformer.checkpoints.tokenizer import Tokenizer
 from minitransformer.checkpoints.weights import load_weights
 from minitransformer.model.checks import check_integer
+from minitransformer.model.sharding import shard
 from minitransformer.model.transformer import Transformer
 
 
-def load(name: str | Path = DEFAULT_MODEL, *, dtype: str = "float32") -> Transformer:
-    """Load a model's weights, as `dtype` whatever they were saved as."""
+def load(
+    name: str | Path = DEFAULT_MODEL, *, dtype: str = "float32", mesh: Mesh | None = None
+) -> Transformer:
+    """Load a model's weights, as `dtype` whatever they were saved as.
+
+    With a `mesh`, each device is sent its share only, so the model need not fit on any one.
+    """
     if name == "tiny":
-        return tiny_model(dtype)
+        return tiny_model(dtype) if mesh is None else shard(tiny_model(dtype), mesh)
     # The config comes first, so that a model we cannot run is refused before a long download.
     config = parse_config(read_json(checkpoint_folder(name, SETTINGS_FILES) / "config.json"), dtype)
-    return load_weights(checkpoint_folder(name, WEIGHT_FILES), config)
+    return load_weights(checkpoint_folder(name, WEIGHT_FILES), config, mesh)
 
 
 def load_tokenizer(name: str | Path = DEFAULT_MODEL) -> Tokenizer:

@@ -55,6 +55,10 @@ class Tokenizer:
             raise ValueError(f"token ids run from 0 to {self.backend.get_vocab_size() - 1}")
         return self.backend.decode(ids, skip_special_tokens=True)
 
+    def spell(self, tokens: Sequence[int]) -> str:
+        """The text of these tokens, control tokens and all."""
+        return self.backend.decode(list(tokens), skip_special_tokens=False)
+
     @cached_property
     def _chat_encoder(self) -> "_ChatEncoder":
         return _ChatEncoder(self.backend)

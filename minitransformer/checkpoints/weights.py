@@ -1,16 +1,19 @@
 """From a checkpoint's safetensors files to a Transformer."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from safetensors import SafetensorError, safe_open
 
 from minitransformer.checkpoints.files import CheckpointError, read_json
 from minitransformer.model.config import Config
+from minitransformer.model.sharding import head_mesh, parameters, placement
 from minitransformer.model.transformer import Transformer
 
 Tensors = dict[str, np.ndarray]
@@ -54,9 +57,10 @@ _THEIR_WORDS = {
 _NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 
 
-def load_weights(folder: Path, config: Config) -> Transformer:
+def load_weights(folder: Path, config: Config, mesh: Mesh | None = None) -> Transformer:
     """Every parameter must find its tensor, and every tensor its parameter."""
     words = _THEIR_WORDS[config.family]
+    mesh = None if mesh is None else head_mesh(mesh, config)
     tensors = _read_tensors(folder)
     if config.family == "gpt2":
         tensors = _unpack_gpt2(tensors)
@@ -69,7 +73,8 @@ def load_weights(folder: Path, config: Config) -> Transformer:
         raise CheckpointError(f"{folder} has too few tensors for {config.num_layers:,} layers")
 
     model = nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))  # shapes, no numbers
-    for name, parameter in named_parameters(model).items():
+    for path, parameter in parameters(model):
+        name = their_name(path, config)
         if name not in tensors:
             raise CheckpointError(f"{folder} lacks the tensor {name}")
         tensor = tensors.pop(name)
@@ -77,7 +82,8 @@ def load_weights(folder: Path, config: Config) -> Transformer:
             raise CheckpointError(
                 f"{name} has shape {tensor.shape}, but config.json implies {parameter.shape}"
             )
-        parameter.set_value(jnp.asarray(tensor.astype(config.dtype, copy=False)))
+        place = None if mesh is None else placement(path, tensor.shape, mesh)
+        parameter.set_value(jax.device_put(tensor.astype(config.dtype, copy=False), place))
     if tensors:
         raise CheckpointError(
             f"{folder} has a tensor that its config has no use for: {min(tensors)}"
@@ -87,12 +93,12 @@ def load_weights(folder: Path, config: Config) -> Transformer:
 
 def named_parameters(model: Transformer) -> dict[str, nnx.Param]:
     """The model's parameters, by the names that a checkpoint has for them."""
-    words = _THEIR_WORDS[model.config.family]
-    return {
-        ".".join(words.get(str(part), str(part)) for part in path): parameter
-        for path, parameter in nnx.iter_graph(model)
-        if isinstance(parameter, nnx.Param)
-    }
+    return {their_name(path, model.config): parameter for path, parameter in parameters(model)}
+
+
+def their_name(path: Sequence[object], config: Config) -> str:
+    words = _THEIR_WORDS[config.family]
+    return ".".join(words.get(str(part), str(part)) for part in path)
 
 
 def _read_tensors(folder: Path) -> Tensors:

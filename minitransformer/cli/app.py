@@ -22,6 +22,7 @@ Capacity = Annotated[
     int | None,
     typer.Option(help="Most tokens in prompt plus reply. Default: the context, to 1 GiB."),
 ]
+Dtype = Annotated[str, typer.Option(help="float32, or bfloat16 for half the memory.")]
 MaxNewTokens = Annotated[int, typer.Option(help="Most tokens in a reply.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
@@ -49,12 +50,14 @@ def generate(
     seed: Seed = None,
     stop: Stop = None,
     capacity: Capacity = None,
+    dtype: Dtype = "float32",
 ) -> None:
     """Continue a text, with no chat template. The time shown includes compiling."""
     from minitransformer.checkpoints.tokenizer import MAX_CHARACTERS
+    from minitransformer.cli.loading import load_engine
 
     text = _standard_input().read(MAX_CHARACTERS + 1) if prompt == "-" else prompt
-    stream = mt.Engine.load(model, capacity=capacity).stream(
+    stream = load_engine(model, capacity=capacity, dtype=dtype).stream(
         text,
         max_new_tokens,
         temperature=temperature,
@@ -77,12 +80,14 @@ def chat(
     seed: Seed = None,
     stop: Stop = None,
     capacity: Capacity = None,
+    dtype: Dtype = "float32",
 ) -> None:
     """Talk with a model, and see the cached and new tokens of each turn."""
     from minitransformer.cli.chat import run_chat
+    from minitransformer.cli.loading import load_engine
 
     run_chat(
-        mt.Engine.load(model, capacity=capacity),
+        load_engine(model, capacity=capacity, dtype=dtype),
         system,
         _standard_input(),
         max_new_tokens=max_new_tokens,

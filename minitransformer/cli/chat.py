@@ -12,7 +12,7 @@ def run_chat(engine: Engine, system: str | None, lines: TextIO, **options: Any) 
     # A model without a template, or a bad option, is refused before the wait.
     engine.stream(engine.tokenizer.encode_chat([*history, _from_user("")]), **options).close()
     with notices.status("Compiling"):
-        engine.warm_up()
+        engine.warm_up(batches=False)
     notice("Type a message. /exit or the end of input leaves.")
 
     while True:

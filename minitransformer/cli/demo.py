@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from minitransformer import survey
+from minitransformer.cli.loading import load_engine
 from minitransformer.cli.terminal import notices, output, printable
 from minitransformer.colours import COMPUTED, REUSED
 from minitransformer.engine.engine import Engine
@@ -26,10 +27,10 @@ LAYOUTS = {
 def run_demo(model_name: str) -> None:
     output.print(printable(f"Loading {model_name} on {jax.devices()[0].device_kind}"))
     started = time.perf_counter()
-    engine = Engine.load(model_name, capacity=4096)
+    engine = load_engine(model_name, capacity=4096)
     loaded = time.perf_counter()
     with notices.status("Compiling"):
-        engine.warm_up()
+        engine.warm_up(batches=False)
     compiled = time.perf_counter()
     output.print(f"Loaded in {loaded - started:.1f} s. Compiled in {compiled - loaded:.1f} s.")
     if model_name == "tiny":

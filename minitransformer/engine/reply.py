@@ -28,7 +28,7 @@ class Reply:
 class Stream(Iterator[str]):
     """A reply's text, one piece per token. A piece is empty while text is held back.
 
-    Work is done only as pieces are asked for, and a stream may be dropped at any point.
+    Work stays one token ahead of the pieces asked for, and a stream may be dropped at any point.
     """
 
     def __init__(self, pieces: Generator[str, None, Reply]) -> None:

@@ -1,9 +1,13 @@
-"""Choosing the next token. Done in NumPy, so that no setting or seed makes JAX compile."""
+"""Choosing the next token. It happens on the device, so the next step need not wait for Python."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from minitransformer.model.checks import check_integer, check_number
+
+NOT_FINITE = -1  # in place of a token, since compiled code cannot raise
 
 
 class Sampler:
@@ -20,22 +24,43 @@ class Sampler:
             check_integer("top_k", top_k, minimum=1)
         if seed is not None:
             check_integer("seed", seed, minimum=0)
-        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        # Arrays of fixed types, so that no setting makes JAX compile again.
+        self.settings = (
+            np.float32(0 if temperature < 1e-30 else min(temperature, 1e30)),
+            np.int32(min(top_k or 0, 2**31 - 1)),
+            np.float32(top_p),
+        )
         self.random = np.random.default_rng(seed)
 
-    def __call__(self, logits: Float[np.ndarray, "V"]) -> int:
-        if not np.isfinite(logits).all():
-            raise ValueError("the model gave NaN or infinite logits: check its weights")
-        if self.temperature == 0:
-            return int(logits.argmax())
-        return int(self.random.choice(len(logits), p=self.probabilities(logits)))
+    def __call__(self, logits: Float[ArrayLike, "V"]) -> Int[Array, "1"]:
+        return _choose(logits, self.random.integers(2**32, dtype=np.uint32), *self.settings)
 
-    def probabilities(self, logits: Float[np.ndarray, "V"]) -> Float[np.ndarray, "V"]:
-        """Temperature, then the k likeliest, then the fewest of those that add up to top_p."""
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        if self.top_k is not None or self.top_p < 1:
-            likeliest = np.argsort(-logits, kind="stable")
-            running_total = np.cumsum(weights[likeliest[: self.top_k]])
-            keep = np.searchsorted(running_total, self.top_p * running_total[-1]) + 1
-            weights[likeliest[keep:]] = 0
-        return weights / weights.sum()
+
+@jax.jit
+def _choose(
+    logits: Float[Array, "V"], seed: Array, temperature: Array, top_k: Array, top_p: Array
+) -> Int[Array, "1"]:
+    def draw() -> Array:
+        return jax.random.categorical(
+            jax.random.key(seed), adjusted_logits(logits, temperature, top_k, top_p)
+        )
+
+    token = jax.lax.cond(temperature > 0, draw, logits.argmax)
+    return jnp.where(jnp.isfinite(logits).all(), token, NOT_FINITE).astype(jnp.int32)[None]
+
+
+def adjusted_logits(
+    logits: Float[Array, "V"], temperature: ArrayLike, top_k: ArrayLike, top_p: ArrayLike
+) -> Float[Array, "V"]:
+    """Temperature, then the k likeliest (0 is all), then the fewest of those that reach top_p."""
+    scaled = (logits - logits.max()) / temperature
+
+    def without_the_unlikely() -> Array:
+        likeliest, rank = jnp.argsort(-logits), jnp.arange(len(logits))
+        in_top_k = (top_k == 0) | (rank < top_k)
+        chances = jax.nn.softmax(scaled[likeliest], where=in_top_k)
+        in_top_p = (rank == 0) | (top_p == 1) | (jnp.cumsum(chances) - chances < top_p)
+        return scaled.at[likeliest].add(jnp.where(in_top_k & in_top_p, 0, -jnp.inf))
+
+    # Sorting a vocabulary is slow, so it is done only when needed.
+    return jax.lax.cond((top_k != 0) | (top_p != 1), without_the_unlikely, lambda: scaled)

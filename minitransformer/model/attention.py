@@ -8,9 +8,12 @@ they share, so keys and values are never repeated.
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
-KEY_TILE = 256
+from minitransformer.model.tuning import tuning
+
+# For each query: its highest score so far, and the softmax's numerator and denominator.
+Sums = tuple[Float[Array, "K G T 1"], Float[Array, "K G T H"], Float[Array, "K G T 1"]]
 
 
 def causal_attention(
@@ -29,19 +32,28 @@ def causal_scores(
     key_positions: Int[Array, "S"],
 ) -> Float[Array, "K G T S"]:
     """How well each query matches each key; minus infinity for keys in its future."""
-    scores = jnp.einsum("KGTH,KSH->KGTS", queries, keys, preferred_element_type=jnp.float32)
     visible = key_positions[None, :] <= query_positions[:, None]
-    return jnp.where(visible, scores * queries.shape[-1] ** -0.5, -jnp.inf)
+    return jnp.where(visible, raw_scores(queries, keys), -jnp.inf)
+
+
+def raw_scores(
+    queries: Float[Array, "K G T H"], keys: Float[Array, "K S H"]
+) -> Float[Array, "K G T S"]:
+    queries = queries * queries.shape[-1] ** -0.5  # there are fewer of these than of scores
+    return jnp.einsum("KGTH,KSH->KGTS", queries, keys, preferred_element_type=jnp.float32)
 
 
 def _weighted_sum(
     weights: Float[Array, "K G T S"], values: Float[Array, "K S H"]
 ) -> Float[Array, "K G T H"]:
-    weights, head_width = weights.astype(values.dtype), values.shape[-1]
-    # Real heads come in multiples of 16. For others, XLA's rounding would depend on T.
+    (_, groups, rows, _), head_width = weights.shape, values.shape[-1]
+    # XLA rounds a small or ragged product another way, so the answer would depend on T. A prefill
+    # is therefore padded to 64 queries and a multiple of 16 columns, which most already have.
+    extra_rows = max(-(-64 // groups) - rows, 0) if rows > 1 else 0
+    weights = jnp.pad(weights.astype(values.dtype), ((0, 0), (0, 0), (0, extra_rows), (0, 0)))
     values = jnp.pad(values, ((0, 0), (0, 0), (0, -head_width % 16)))
     total = jnp.einsum("KGTS,KSH->KGTH", weights, values, preferred_element_type=jnp.float32)
-    return total[..., :head_width]
+    return total[:, :, :rows, :head_width]
 
 
 def tiled_attention(
@@ -53,36 +65,61 @@ def tiled_attention(
 ) -> Float[Array, "K G T H"]:
     """The same result over the first `length` slots of a buffer, one tile of keys at a time.
 
-    A softmax is a sum of exponentials over another, and both sums can be built up in parts
-    (the "online softmax"). The loop ends at `length`, so empty slots cost nothing.
-
-    Tiles start at multiples of KEY_TILE, wherever the queries start. A token's sums are thus
-    added in the same order however the prompt was split, and so they round the same way.
+    The loops end at `length`, so empty slots cost nothing. Tiles start at multiples of their
+    size, wherever the queries start. A token's sums are thus added in the same order however the
+    prompt was split, and so they round the same way.
     """
+    size = tuning().key_tile
 
-    def add_tile(tile: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, numerator, denominator = state
-        slots = tile * KEY_TILE + jnp.arange(KEY_TILE)
-        tile_keys = jnp.take(keys, slots, axis=1, mode="clip")
-        tile_values = jnp.take(values, slots, axis=1, mode="clip")
+    def add_past_tile(tile: Array, sums: Sums) -> Sums:
+        scores = raw_scores(queries, read_tile(keys, tile, size))
+        return add_to_softmax(sums, scores, read_tile(values, tile, size))
+
+    def add_masked_tile(tile: Array, sums: Sums) -> Sums:
+        slots = tile * size + jnp.arange(size)
+        scores = causal_scores(queries, read_tile(keys, tile, size), query_positions, slots)
         # Unused slots may hold anything, and a weight of 0 does not cancel a NaN.
-        tile_values = jnp.where(slots[:, None] < length, tile_values, 0)
-        scores = causal_scores(queries, tile_keys, query_positions, slots)
+        tile_values = jnp.where(slots[:, None] < length, read_tile(values, tile, size), 0)
+        return add_to_softmax(sums, scores, tile_values)
 
-        # Exponentials are taken relative to the highest score so far, lest they overflow.
-        # When that peak rises, what was summed before shrinks to match.
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        shrink = jnp.exp(peak - new_peak)
-        weights = jnp.exp(scores - new_peak)
-        numerator = numerator * shrink + _weighted_sum(weights, tile_values)
-        # The `where` changes no value. It stops XLA from fusing this multiply and add into one
-        # rounding, which it would do for some chunk sizes and not for others.
-        denominator = jnp.where(shrink > 0, denominator * shrink, 0)
-        denominator = denominator + weights.sum(axis=-1, keepdims=True)
-        return new_peak, numerator, denominator
-
-    per_query = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    nothing_seen = (per_query - jnp.inf, jnp.zeros(queries.shape, jnp.float32), per_query)
-    live_tiles = (length + KEY_TILE - 1) // KEY_TILE
-    _, numerator, denominator = jax.lax.fori_loop(0, live_tiles, add_tile, nothing_seen)
+    # Tiles that end before the first query hide nothing from any query, and are faster unmasked.
+    past_tiles, live_tiles = query_positions[0] // size, (length + size - 1) // size
+    sums = jax.lax.fori_loop(0, past_tiles, add_past_tile, empty_softmax(queries))
+    _, numerator, denominator = jax.lax.fori_loop(past_tiles, live_tiles, add_masked_tile, sums)
     return (numerator / denominator).astype(queries.dtype)
+
+
+def empty_softmax(queries: Float[Array, "K G T H"]) -> Sums:
+    zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    return zeros + jnp.finfo(jnp.float32).min, jnp.zeros(queries.shape, jnp.float32), zeros
+
+
+def add_to_softmax(
+    sums: Sums, scores: Float[Array, "K G T S"], values: Float[Array, "K S H"]
+) -> Sums:
+    """The "online softmax": one sum of exponentials over another, both built up in parts."""
+    peak, numerator, denominator = sums
+    # Exponentials are taken relative to the highest score so far, lest they overflow.
+    # When that peak rises, what was summed before shrinks to match.
+    new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+    shrink = jnp.exp(peak - new_peak)
+    weights = jnp.exp(scores - new_peak)
+    numerator = numerator * shrink + _weighted_sum(weights, values)
+    # The `where` changes no value. It stops XLA from fusing this multiply and add into one
+    # rounding, which it would do for some chunk sizes and not for others.
+    denominator = jnp.where(shrink > 0, denominator * shrink, 0)
+    return new_peak, numerator, denominator + weights.sum(axis=-1, keepdims=True)
+
+
+def read_tile(buffer: Shaped[Array, "_ S ..."], tile: Array, size: int) -> Array:
+    """Slots `tile * size` onwards. Those past the buffer's end read as 0."""
+    whole_tiles = buffer.shape[1] // size
+    if whole_tiles * size == buffer.shape[1]:
+        return jax.lax.dynamic_slice_in_dim(buffer, tile * size, size, axis=1)
+    # A slice that ran past the end would be moved back, onto the wrong slots. So pad the last.
+    last = buffer[:, whole_tiles * size :]
+    last = jnp.pad(last, [(0, 0), (0, size - last.shape[1])] + [(0, 0)] * (buffer.ndim - 2))
+    if whole_tiles == 0:
+        return last
+    whole = jax.lax.dynamic_slice_in_dim(buffer, tile * size, size, axis=1)
+    return jnp.where(tile < whole_tiles, whole, last)

@@ -11,6 +11,8 @@ from minitransformer.model.checks import check_integer, check_type
 from minitransformer.model.config import Config
 from minitransformer.model.transformer import is_traced
 
+NOWHERE = 2**31 - 1  # a slot past the end of any buffer: what is written there is dropped
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -50,7 +52,11 @@ class KVCache:
         check_integer("length", np.asarray(length)[()], minimum=0)
         if int(length) > min(int(self.length), self.capacity):
             raise ValueError(f"a cache of {int(self.length):,} tokens cannot be cut to {length}")
-        return replace(self, length=jnp.asarray(int(length), jnp.int32))
+        return self.with_length(int(length))
+
+    def with_length(self, length: int) -> "KVCache":
+        """Unchecked: for code that has filled those slots itself."""
+        return replace(self, length=jnp.full_like(self.length, np.int32(length)))
 
 
 def check_cache(cache: KVCache, config: Config) -> None:

@@ -8,12 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from minitransformer.model.attention import tiled_attention
-from minitransformer.model.cache import KVCache, check_cache, write_slots
+from minitransformer.model.cache import NOWHERE, KVCache, check_cache, write_slots
 from minitransformer.model.transformer import Block, Tokens, Transformer, checked_tokens, is_traced
-
-# JAX compiles once per shape, so prompts are cut and padded to these few sizes. None is tiny:
-# XLA has other kernels for very few rows, and they round differently from a cold run's.
-CHUNK_SIZES = (16, 32, 64, 128, 256)
+from minitransformer.model.tuning import tuning
 
 
 def _forward(
@@ -27,12 +24,11 @@ def _forward(
     Compiled code cannot raise. So a step that does not fit writes nothing, gives NaN logits, and
     sets the length past the capacity, which makes every later step fail too.
     """
-    nowhere = cache.capacity + 1
     positions = cache.length + jnp.arange(len(tokens))
     end = cache.length + jnp.asarray(count, jnp.int32)
     fits = (count >= 0) & (count <= len(tokens)) & (end <= _room(model, cache))
-    slots = jnp.where(fits & (positions < end), positions, nowhere)
-    length = jnp.where(fits, end, nowhere)
+    slots = jnp.where(fits & (positions < end), positions, NOWHERE)
+    length = jnp.where(fits, end, cache.capacity + 1)
 
     x = model.embed(jnp.asarray(tokens), positions)
     all_keys, all_values = [], []
@@ -66,7 +62,7 @@ def _cached_block(
 
 forward = jax.jit(_forward)
 # Donation lets XLA write into the old cache's buffers, where it would otherwise copy them.
-_forward_in_place = jax.jit(_forward, donate_argnames="cache")
+forward_in_place = jax.jit(_forward, donate_argnames="cache")
 
 
 def prefill(
@@ -77,11 +73,12 @@ def prefill(
     The cache passed in stays usable. With `donate=True` it is consumed, which saves a copy.
     """
     ids = _checked_to_fit(model, tokens, cache)
-    step = _forward_in_place if donate else forward
+    step = forward_in_place if donate else forward
     pad = jnp.pad if is_traced(ids) else np.pad
-    for start in range(0, len(ids), CHUNK_SIZES[-1]):
-        chunk = ids[start : start + CHUNK_SIZES[-1]]
-        size = next(size for size in CHUNK_SIZES if size >= len(chunk))
+    sizes = tuning().chunk_sizes  # JAX compiles once per shape, so there are only a few
+    for start in range(0, len(ids), sizes[-1]):
+        chunk = ids[start : start + sizes[-1]]
+        size = next(size for size in sizes if size >= len(chunk))
         logits, cache = step(model, pad(chunk, (0, size - len(chunk))), len(chunk), cache)
     return logits, cache
 
@@ -92,7 +89,7 @@ def decode(
     """Append one token: a prefill of one row, with no padding."""
     if np.ndim(token) != 0:
         raise ValueError(f"decode takes one token id, not shape {np.shape(token)}; use prefill")
-    step = _forward_in_place if donate else forward
+    step = forward_in_place if donate else forward
     return step(model, _checked_to_fit(model, [token], cache), 1, cache)
 
 

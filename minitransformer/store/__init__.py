@@ -1,4 +1,5 @@
 """KV that outlives a request.
 
-`radix` knows which prefixes are held, `pool` holds their numbers, and `prefix_store` joins the two.
+An `index` knows which prefixes are held: `radix` and `block_hash` are two ways to build one.
+`pool` holds their numbers, and `prefix_store` joins the two.
 """

@@ -22,7 +22,9 @@ def fingerprint(model: Transformer) -> str:
 def _array_digest(array: jax.Array | np.ndarray) -> bytes:
     if id(array) in _digest_by_array_id:
         return _digest_by_array_id[id(array)]
-    digest = hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).digest()
+    # Through a copy, or JAX would keep an accelerator's weights in the host's memory as well.
+    numbers = np.ascontiguousarray(jax.device_put(array, may_alias=False))
+    digest = hashlib.sha256(numbers.view(np.uint8).data).digest()
     if isinstance(array, jax.Array):  # a NumPy array can be edited in place
         _digest_by_array_id[id(array)] = digest
         weakref.finalize(array, _digest_by_array_id.pop, id(array), None)  # ids are reused

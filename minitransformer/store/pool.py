@@ -5,31 +5,31 @@ split anywhere without moving a number.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Int
+from numpy.typing import ArrayLike
 
-from minitransformer.model.cache import KVCache, write_slots
+from minitransformer.model.cache import NOWHERE, KVCache, write_slots
 from minitransformer.model.config import Config
-
-# Memory is taken as it is needed, in equal slabs, and tokens are copied in equal batches.
-# Equal shapes mean that the copy compiles once in each direction.
-SLAB_BYTES = 64 * 2**20
-COPY_BATCH = 256
-_NO_SLOT = np.iinfo(np.int32).max
+from minitransformer.model.sharding import empty_cache
+from minitransformer.model.tuning import tuning
 
 
 class SlotPool:
-    """Hands out slots, and copies KV between them and a cache. Not thread-safe."""
+    """Hands out slots, and copies KV between them and a cache. Not thread-safe.
 
-    def __init__(self, config: Config, max_bytes: int) -> None:
+    Memory is taken as it is needed, in slabs of one shape, which share one compiled copy.
+    """
+
+    def __init__(self, config: Config, max_bytes: int, mesh: Mesh | None) -> None:
         most_slots = max_bytes // config.kv_bytes_per_token
-        num_slabs = -(-max_bytes // SLAB_BYTES)
-        self.config = config
+        num_slabs = -(-max_bytes // tuning().slab_bytes)
+        self.config, self.mesh = config, mesh
         self.slab_size = most_slots // num_slabs
         if self.slab_size == 0:
             raise ValueError(
@@ -40,67 +40,69 @@ class SlotPool:
         self.clear()
 
     def clear(self) -> None:
-        self.slabs = [KVCache.empty(self.config, self.slab_size)]
+        self.slabs = [empty_cache(self.config, self.slab_size, self.mesh)]
         self._released: list[int] = []
         self._first_unused = 0
 
-    @property
-    def num_free(self) -> int:
-        return len(self._released) + self.capacity - self._first_unused
-
     def allocate(self, count: int) -> list[int]:
-        """Take `count` slots, or as many as are free."""
-        count = min(count, self.num_free)
+        """Take `count` slots. The caller has made sure that so many are free."""
         slots = [self._released.pop() for _ in range(min(count, len(self._released)))]
         unused = range(self._first_unused, self._first_unused + count - len(slots))
         self._first_unused = unused.stop
         while len(self.slabs) * self.slab_size < self._first_unused:
-            self.slabs.append(KVCache.empty(self.config, self.slab_size))
+            self.slabs.append(empty_cache(self.config, self.slab_size, self.mesh))
         return sorted([*slots, *unused])
 
     def release(self, slots: Sequence[int]) -> None:
         self._released += slots
 
-    def save(self, cache: KVCache, start: int, slots: Sequence[int]) -> None:
-        """Copy the cache's tokens from position `start` on into `slots`."""
-        for slab, rows, positions in self._batches(slots, start):
-            self.slabs[slab] = _copy(cache, positions, self.slabs[slab], rows)
+    def save(self, cache: KVCache, positions: Sequence[int], slots: Sequence[int]) -> None:
+        """Copy the cache's tokens at `positions` into `slots`."""
+        for slab, rows, in_cache in self._by_slab(slots, positions):
+            self.slabs[slab] = copy_slots(cache, in_cache, self.slabs[slab], rows)
 
     def restore(self, slots: Sequence[int], cache: KVCache) -> KVCache:
         """Make `slots` the cache's contents. Consumes the cache passed in."""
-        for slab, rows, positions in self._batches(slots, start=0):
-            cache = _copy(self.slabs[slab], rows, cache, positions)
-        return replace(cache, length=jnp.asarray(len(slots), jnp.int32))
+        for slab, rows, in_cache in self._by_slab(slots, range(len(slots))):
+            cache = copy_slots(self.slabs[slab], rows, cache, in_cache)
+        return cache.with_length(len(slots))
 
     def warm_up(self, cache: KVCache) -> KVCache:
         """Compile both copies by copying nothing. Consumes the cache passed in."""
-        nothing = np.full(COPY_BATCH, _NO_SLOT, np.int32)
-        self.slabs[0] = _copy(cache, nothing, self.slabs[0], nothing)
-        return _copy(self.slabs[0], nothing, cache, nothing)
+        self.slabs[0] = copy_slots(cache, [0], self.slabs[0], [NOWHERE])
+        return copy_slots(self.slabs[0], [0], cache, [NOWHERE])
 
-    def _batches(
-        self, slots: Sequence[int], start: int
-    ) -> Iterator[tuple[int, Int[np.ndarray, "batch"], Int[np.ndarray, "batch"]]]:
-        """Each batch is a slab, rows in that slab, and the cache positions that go with them."""
+    def _by_slab(
+        self, slots: Sequence[int], positions: Sequence[int]
+    ) -> Iterator[tuple[int, Int[np.ndarray, "n"], Int[np.ndarray, "n"]]]:
+        """Each slab, the slots' rows in it, and the cache positions that go with them."""
         slabs, rows = np.divmod(np.asarray(slots, np.int64), self.slab_size)
+        in_cache = np.asarray(positions)
         for slab in np.unique(slabs):
-            members = np.flatnonzero(slabs == slab)
-            for first in range(0, len(members), COPY_BATCH):
-                batch = members[first : first + COPY_BATCH]
-                yield int(slab), _padded(rows[batch]), _padded(start + batch)
+            yield int(slab), rows[slabs == slab], in_cache[slabs == slab]
 
 
-def _padded(indices: Int[np.ndarray, "n"]) -> Int[np.ndarray, "batch"]:
-    padding = (0, COPY_BATCH - len(indices))
-    return np.pad(indices.astype(np.int32), padding, constant_values=_NO_SLOT)
+def copy_slots(
+    source: KVCache, source_slots: ArrayLike, target: KVCache, target_slots: ArrayLike
+) -> KVCache:
+    """Copy tokens' KV from one set of buffers to another. Consumes `target`.
+
+    They go in padded groups of one size, so that the copy compiles once.
+    """
+    size, pairs = tuning().copy_size, np.array([source_slots, target_slots], np.int32)
+    pairs = np.pad(pairs, ((0, 0), (0, -pairs.shape[1] % size)), constant_values=NOWHERE)
+    for start in range(0, pairs.shape[1], size):
+        origins, destinations = pairs[:, start : start + size]
+        target = _copy(source, origins, target, destinations)
+    return target
 
 
 @partial(jax.jit, donate_argnames="target")
 def _copy(
     source: KVCache,
-    source_slots: Int[Array, "batch"],
+    source_slots: Int[Array, "n"],
     target: KVCache,
-    target_slots: Int[Array, "batch"],
+    target_slots: Int[Array, "n"],
 ) -> KVCache:
     def copy_buffer(origin: Array, destination: Array) -> Array:
         rows = jnp.take(origin, source_slots, axis=1, mode="clip")

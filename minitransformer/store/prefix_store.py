@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,8 +13,10 @@ import numpy as np
 
 from minitransformer.model.cache import KVCache, check_cache
 from minitransformer.model.checks import check_integer, check_number, check_type, checked_token_ids
+from minitransformer.model.sharding import mesh_of
 from minitransformer.model.transformer import Tokens, Transformer
 from minitransformer.store.identity import fingerprint
+from minitransformer.store.index import PrefixIndex, Run
 from minitransformer.store.pool import SlotPool
 from minitransformer.store.radix import RadixIndex
 
@@ -45,7 +47,7 @@ class PrefixStore:
         max_bytes: int = 2**30,
         ttl: float | None = 300,
         clock: Callable[[], float] = time.monotonic,
-        index: RadixIndex | None = None,
+        index: PrefixIndex | None = None,
     ) -> None:
         check_integer("max_bytes", max_bytes, minimum=1)
         if ttl is not None:
@@ -53,7 +55,7 @@ class PrefixStore:
         if not callable(clock):
             raise ValueError(f"clock must be a function that returns seconds, not {clock!r}")
         index = RadixIndex() if index is None else index
-        check_type("index", index, RadixIndex)
+        check_type("index", index, PrefixIndex)
         if index.num_tokens or index.has_store:
             raise ValueError("a store needs an empty index of its own")
         self.max_bytes, self.ttl, self.clock = max_bytes, ttl, clock
@@ -86,31 +88,41 @@ class PrefixStore:
             return pool.restore(slots, cache)
 
     def write(
-        self, model: Transformer, tokens: Tokens, cache: KVCache, *, namespace: str = ""
+        self,
+        model: Transformer,
+        tokens: Tokens,
+        cache: KVCache,
+        *,
+        namespace: str = "",
+        at: Sequence[int] | None = None,
     ) -> None:
         """Store the KV of `tokens`, as far as the budget allows.
 
-        `cache` must start with this model's KV for these tokens: there is no way to check.
+        `cache` must start with this model's KV for these tokens, or have it `at` these slots.
+        There is no way to check.
         """
         ids, scope = _key(model, tokens, namespace)
         pool = self._pool_for(model, cache)
-        if not len(ids) <= int(cache.length) <= min(cache.capacity, model.config.context_length):
+        at = range(len(ids)) if at is None else at[: len(ids)]
+        in_use = range(int(cache.length) if int(cache.length) <= cache.capacity else 0)
+        if len(at) < len(ids) or (ids and not (min(at) in in_use and max(at) in in_use)):
             raise ValueError(
                 f"cannot store {len(ids):,} tokens from a cache of length {int(cache.length):,} "
                 f"and capacity {cache.capacity:,}"
             )
         with self._changing() as now:
-            match = self.index.match(ids, now, scope)
-            start = len(match.handles)
-            self.index.pin(match)  # making room must not evict what the new tokens follow
-            evicted = self.index.evict(len(ids) - start - pool.num_free)
-            self.index.unpin(match)
+            start, end, evicted = self.index.make_room(ids, pool.capacity, now, scope)
             pool.release(evicted)
-
-            slots = pool.allocate(len(ids) - start)
-            pool.save(cache, start, slots)
-            self.index.insert(ids[: start + len(slots)], slots, now, scope)
+            slots = pool.allocate(end - start)
+            pool.save(cache, at[start:end], slots)
+            self.index.insert(ids[:end], slots, now, scope)
             self._counts.update(evicted_tokens=len(evicted), written_tokens=len(slots))
+
+    def peek(self, model: Transformer, tokens: Tokens, *, namespace: str = "") -> int:
+        """How many of `tokens` a read would find. Renews nothing, and counts as no read."""
+        ids, scope = _key(model, tokens, namespace)
+        with self._changing():
+            return self.index.peek(ids, scope)
 
     @contextmanager
     def hold(self, model: Transformer, tokens: Tokens, *, namespace: str = "") -> Iterator[int]:
@@ -135,6 +147,11 @@ class PrefixStore:
                 **self._counts,
             )
 
+    def runs(self) -> list[Run]:
+        """What is stored now, as a tree. `engine.show_store()` draws it with its text."""
+        with self._changing():
+            return list(self.index.runs())
+
     def clear(self) -> None:
         """Forget every prefix, held or not. The counters keep their totals."""
         with self._lock:
@@ -150,13 +167,13 @@ class PrefixStore:
     def _pool_for(self, model: Transformer, cache: KVCache) -> SlotPool:
         check_cache(cache, model.config)
         with self._lock:
-            self._pool = self._pool or SlotPool(model.config, self.max_bytes)
-            if self._pool.config.kv_layout != model.config.kv_layout:
+            pool = self._pool = self._pool or SlotPool(model.config, self.max_bytes, mesh_of(model))
+            if (pool.config.kv_layout, pool.mesh) != (model.config.kv_layout, mesh_of(model)):
                 raise ValueError(
-                    "this store already serves a model whose KV has another shape or dtype; "
-                    "give each a PrefixStore of its own"
+                    "this store already serves a model whose KV has another shape or dtype, "
+                    "or is on other devices; give each a PrefixStore of its own"
                 )
-            return self._pool
+            return pool
 
     @contextmanager
     def _changing(self) -> Iterator[float]:

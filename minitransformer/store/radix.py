@@ -1,33 +1,32 @@
-"""A radix tree from token prefixes to handles, one handle per token. It never sees an array.
+"""A prefix index as a radix tree, which can reuse a prefix of any length.
 
-A handle stands for one token's KV: for the store, it is a slot in the pool. A scope keeps prompts
-apart: for the store, it is a model and a namespace.
-
-Two prompts in one scope, with the handles h0 to h5:
+This is how SGLang caches. Two prompts in one scope, with the handles h0 to h5:
 
     [5 6 7] h0 h1 h2 ─┬─ [8 9] h3 h4
                       └─ [4]   h5
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+from minitransformer.store.index import Match, PrefixIndex, Run, Scope
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
     """A run of tokens with no branch in it."""
 
-    scope: Hashable
+    scope: Scope
     tokens: tuple[int, ...]
     handles: list[int]
     parent: "Node | None"
-    children: "dict[tuple[Hashable, int], Node]" = field(default_factory=dict)
+    children: "dict[tuple[Scope, int], Node]" = field(default_factory=dict)
     last_used: float = 0.0
     pins: int = 0  # how many users need this node, or one below it, to stay
 
     @property
-    def key(self) -> tuple[Hashable, int]:
+    def key(self) -> tuple[Scope, int]:
         """Its name among its siblings. The scope is part of it, so scopes never meet."""
         return self.scope, self.tokens[0]
 
@@ -38,20 +37,8 @@ class Node:
             node = node.parent
 
 
-@dataclass(frozen=True)
-class Match:
-    """The longest stored prefix of some tokens: its handles, and the node where it ends."""
-
-    handles: list[int]
-    node: Node
-
-
-class RadixIndex:
-    """Finds the longest stored prefix, and forgets the least recently used. Not thread-safe."""
-
-    def __init__(self) -> None:
-        self.has_store = False  # handles mean something to one store only
-        self.clear()
+class RadixIndex(PrefixIndex):
+    """Splits a node where two prompts part, and evicts from the leaves."""
 
     def clear(self) -> None:
         self.root = Node(scope=None, tokens=(), handles=[], parent=None)
@@ -60,58 +47,68 @@ class RadixIndex:
         # come before their parents, and the first node that is not pinned is always a leaf.
         self._by_last_use: OrderedDict[Node, None] = OrderedDict()
 
-    def match(self, tokens: Sequence[int], now: float, scope: Hashable = None) -> Match:
-        """Find the longest stored prefix of `tokens`, and mark just that much as used."""
-        tokens = tuple(tokens)
+    def peek(self, tokens: Sequence[int], scope: Scope = None) -> int:
+        return sum(shared for _, shared in self._path(tuple(tokens), scope))
+
+    def match(self, tokens: Sequence[int], now: float, scope: Scope = None) -> Match:
         node = self.root
         handles: list[int] = []
-        while len(handles) < len(tokens):
-            start = len(handles)
-            child = node.children.get((scope, tokens[start]))
-            if child is None:
-                break
-            shared = shared_length(child.tokens, tokens[start : start + len(child.tokens)])
+        for child, shared in self._path(tuple(tokens), scope):
+            # A match that ends inside a node splits it, so that only the part used is renewed.
             node = child if shared == len(child.tokens) else self._split(node, child, shared)
             handles += node.handles
         self._use(node, now)
         return Match(handles, node)
 
     def insert(
-        self, tokens: Sequence[int], new_handles: Sequence[int], now: float, scope: Hashable = None
+        self, tokens: Sequence[int], new_handles: Sequence[int], now: float, scope: Scope = None
     ) -> None:
-        """Store `tokens`, given a handle for each one that lies past the longest match."""
         match = self.match(tokens, now, scope)
         new_tokens = tuple(tokens[len(match.handles) :])
-        if len(new_handles) != len(new_tokens):
-            raise ValueError(f"{len(new_tokens)} new tokens came with {len(new_handles)} handles")
+        self._check_handles(len(new_tokens), new_handles)
         if new_tokens:
-            leaf = Node(scope, new_tokens, list(new_handles), parent=match.node)
-            match.node.children[leaf.key] = leaf
+            leaf = Node(scope, new_tokens, list(new_handles), parent=match.end)
+            match.end.children[leaf.key] = leaf
             self.num_tokens += len(new_tokens)
             self._use(leaf, now)
 
     def pin(self, match: Match) -> None:
-        """Keep a match from eviction and expiry until `unpin`."""
-        for node in match.node.path_upwards():
+        for node in match.end.path_upwards():
             node.pins += 1
 
     def unpin(self, match: Match) -> None:
-        for node in match.node.path_upwards():
+        for node in match.end.path_upwards():
             node.pins -= 1
 
     def evict(self, count: int) -> list[int]:
-        """Forget up to `count` of the least recently used tokens; return their handles."""
         freed: list[int] = []
         while len(freed) < count and (leaf := self._oldest_leaf()):
             freed += self._trim(leaf, count - len(freed))
         return freed
 
     def expire(self, used_before: float) -> list[int]:
-        """Forget the tokens last used before that time; return their handles."""
         freed: list[int] = []
         while (leaf := self._oldest_leaf()) and leaf.last_used < used_before:
             freed += self._trim(leaf, len(leaf.tokens))
         return freed
+
+    def runs(self) -> Iterator[Run]:
+        waiting = [(node, 0) for node in reversed(self.root.children.values())]
+        while waiting:
+            node, depth = waiting.pop()
+            yield Run(node.scope, node.tokens, depth, node.last_used, node.pins)
+            waiting += [(child, depth + 1) for child in reversed(node.children.values())]
+
+    def _path(self, tokens: tuple[int, ...], scope: Scope) -> list[tuple[Node, int]]:
+        """The nodes that `tokens` pass through, and how many tokens they share with each."""
+        path, node, start = [], self.root, 0
+        while start < len(tokens) and (child := node.children.get((scope, tokens[start]))):
+            shared = shared_length(child.tokens, tokens[start : start + len(child.tokens)])
+            path.append((child, shared))
+            if shared < len(child.tokens):
+                break
+            node, start = child, start + shared
+        return path
 
     def _use(self, end: Node, now: float) -> None:
         for node in end.path_upwards():
