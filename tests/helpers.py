@@ -1,6 +1,9 @@
 """Small models and engines, and the comparisons that the tests share."""
 
+import os
 import platform
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +30,7 @@ SMALL_PLAN = Plan(
     suffixes=(5, 9),
     contexts=(10, 30),
     cases=((0, 16), (30, 5), (30, 1)),
+    queue=(3, 30, 5, 3),
     matrix_size=64,
     stream_bytes=2**16,
     capacity=64,
@@ -88,3 +92,17 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+def python(*arguments, stdin=b"", **environment):
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        input=stdin,
+        capture_output=True,
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "COLUMNS": "100", "PYTHONUTF8": "1"} | environment,
+    )
+    return result.returncode, result.stdout.decode(), result.stderr.decode()
+
+
+def run(*arguments, **options):
+    return python("-m", "minitransformer", *arguments, **options)

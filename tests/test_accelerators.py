@@ -1,8 +1,6 @@
 """What can be shown about accelerators without one: lowering, their sizes, bfloat16, sharding."""
 
-import os
-import subprocess
-import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,7 +10,14 @@ import minitransformer as mt
 from minitransformer.model import tuning
 from minitransformer.model.batch import decode_batch
 from tests import oracle
-from tests.helpers import assert_close, assert_equals_cold, random_tokens, small_engine, small_model
+from tests.helpers import (
+    assert_close,
+    assert_equals_cold,
+    python,
+    random_tokens,
+    small_engine,
+    small_model,
+)
 
 
 @pytest.fixture
@@ -74,10 +79,6 @@ def test_softmax_and_norms_are_float32_in_a_bfloat16_model():
 
 def test_sharded_on_four_virtual_devices():
     """JAX fixes its devices at start-up, so those tests get a process of their own."""
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/four_devices.py"],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
+    file = str(Path(__file__).with_name("four_devices.py"))
+    code, *output = python("-m", "pytest", file, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
+    assert code == 0, output

@@ -14,13 +14,14 @@ from rich.console import Console
 import minitransformer as mt
 from minitransformer.bench import equivalence, plans, runner
 from minitransformer.bench.fits import exponent_at_largest, fitted_crossover
-from minitransformer.bench.plans import SHAPES, Plan, plan_for
+from minitransformer.bench.plans import Plan, plan_for
 from minitransformer.bench.results import Check, read_result
 from minitransformer.bench.roofline import floor
 from minitransformer.bench.scaling import attention_as_in_prefill, check_flop_count, xla_flops
 from minitransformer.bench.timing import Seconds, Timer
 from minitransformer.model import costs
 from minitransformer.model.attention import causal_attention
+from minitransformer.model.shapes import SHAPES
 from tests.helpers import SMALL_PLAN, Clock, assert_close, small_model
 
 RECORDED = sorted((Path(__file__).parent.parent / "benchmarks/results").glob("*/result.json"))

@@ -1,9 +1,6 @@
 """The commands, run as a user runs them."""
 
-import os
 import re
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -11,21 +8,7 @@ import pytest
 
 from minitransformer.cli.terminal import printable
 from tests.checkpoint_files import tensors_of, write_checkpoint
-from tests.helpers import small_model
-
-
-def python(*arguments, stdin=b"", **environment):
-    result = subprocess.run(
-        [sys.executable, *arguments],
-        input=stdin,
-        capture_output=True,
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "COLUMNS": "100", "PYTHONUTF8": "1"} | environment,
-    )
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
-
-
-def run(*arguments, **options):
-    return python("-m", "minitransformer", *arguments, **options)
+from tests.helpers import python, run, small_model
 
 
 def test_demo_reuses_more_with_the_answers_at_the_bottom():
@@ -92,6 +75,7 @@ def test_control_codes_are_spelt_out():
 def test_what_needs_no_model_loads_without_jax():
     program = (
         "import sys, minitransformer as mt, minitransformer.cli.app;"
+        "import minitransformer.cli.replay, minitransformer.traffic.figures; mt.BlockHashIndex();"
         "mt.RadixIndex(), mt.Config().kv_bytes_per_token; sys.exit('jax' in sys.modules)"
     )
     assert python("-c", program) == (0, "", "")

@@ -5,8 +5,7 @@ import inspect
 import pytest
 
 from minitransformer.course import solutions
-from minitransformer.course.checking import check, solution
-from minitransformer.course.exercises import EXERCISES
+from minitransformer.course.checking import EXERCISES, check, solution
 
 MASK = "np.where(np.tri(len(queries), dtype=bool), scores, -np.inf)"
 COMPARE = "np.abs(resume(tokens, split) - plain(tokens)).max() < 1e-4"
@@ -54,6 +53,15 @@ MISTAKES = [
     ("resume_prefill", "min(shared, len(tokens) - 1)", "max(shared - 1, 0)", "only if the whole"),
     ("resume_prefill", "tokens[split:]", "tokens", "only the rest"),
     ("resume_prefill", "(split))", "(split), donate=True)", "Do not donate"),
+    ("match", "return length", "return length // block_size", "not of blocks"),
+    ("match", "tokens[: length", "tokens[length : length", "whole prefix"),
+    ("match", "<= len(tokens)", "< len(tokens)", "last block counts too"),
+    ("match", "length + block_size <= len(tokens)", "length < 12", "more than the prompt"),
+    ("insert", "names[::-1]", "names", "longest name first"),
+    ("insert", "[-capacity:]", "", "Drop names"),
+    ("insert", " if name not in names", "", "not added again"),
+    ("insert", "len(tokens) + 1", "len(tokens) + block_size", "Only full blocks"),
+    ("insert", "return ", "", "Return the new table"),
     ("test_resume", "< 1e-4", "== 0", "rejects correct code"),
     ("test_resume", "assert ", "", "`assert` that all"),
     ("test_resume", "range(len(tokens))", "[19]", "mask bug. The last token has no future"),

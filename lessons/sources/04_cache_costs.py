@@ -22,12 +22,12 @@ import jax.numpy as jnp
 
 import minitransformer as mt
 from minitransformer.bench import roofline
-from minitransformer.bench.plans import SHAPES
 from minitransformer.bench.timing import Timer, compilations
 from minitransformer.bench.workloads import Steps, random_model
 from minitransformer.course import charts
 from minitransformer.course.checking import check, solution
 from minitransformer.model import costs
+from minitransformer.model.shapes import SHAPES
 
 # %% [markdown]
 r"""

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from minitransformer.bench.plans import SHAPES, Plan
+from minitransformer.bench.plans import Plan
 from minitransformer.bench.results import Check, SuiteResult
 from minitransformer.bench.timing import Timer
 from minitransformer.bench.workloads import bench_engine, random_model, random_tokens
 from minitransformer.model.cache import KVCache
 from minitransformer.model.config import Config
 from minitransformer.model.inference import decode, prefill
+from minitransformer.model.shapes import SHAPES
 from minitransformer.model.transformer import Transformer
 
 TOLERANCE = 1e-4

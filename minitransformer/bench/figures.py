@@ -12,6 +12,7 @@ from minitransformer.bench.results import Measurement, SuiteResult
 from minitransformer.bench.scaling import size_of
 from minitransformer.bench.tables import case_name
 from minitransformer.colours import ATTENTION, COMPUTED, REFERENCE, REUSED, WHOLE_MODEL
+from minitransformer.plotting import new_figure
 
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.10g}")
 
@@ -103,6 +104,23 @@ def roofline_figure(suite: SuiteResult) -> Figure:
     )
 
 
+def throughput_figure(suite: SuiteResult) -> Figure:
+    pairs = {
+        "a queue with a shared prefix,\nagainst no cache": ("uncached_request", "queued_request"),
+        "eight sequences in a batch,\nagainst one": ("solo_token", "batched_token"),
+        "three tenants by longest prefix,\nagainst arrival": (
+            "arrival_order",
+            "longest_prefix_order",
+        ),
+    }
+    ratios = {
+        name: suite.series(slow)[0].timing.median / suite.series(fast)[0].timing.median
+        for name, (slow, fast) in pairs.items()
+    }
+    title = f"A queue that shares a prefix\nruns {next(iter(ratios.values())):.0f} times as fast"
+    return _ratio_bars(ratios, title, "times the rate", rows="")
+
+
 def transformers_figure(suite: SuiteResult) -> Figure:
     pairs = zip(suite.series("minitransformer"), suite.series("transformers"), strict=True)
     ratios = {case_name(ours): ours.timing.median / peer.timing.median for ours, peer in pairs}
@@ -116,18 +134,9 @@ FIGURES: dict[str, Callable[[SuiteResult], Figure]] = {
     "prefix": prefix_figure,
     "decode": decode_figure,
     "roofline": roofline_figure,
+    "throughput": throughput_figure,
     "transformers": transformers_figure,
 }
-
-
-def new_figure(panels: int, **options: Any) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(max(5 * panels, 6.5), 4.2), dpi=110, layout="constrained")
-    row = list(figure.subplots(1, panels, squeeze=False, **options)[0])
-    for axes in row:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(color="0.92")
-        axes.set_axisbelow(True)
-    return figure, row
 
 
 def plot_timings(
@@ -151,12 +160,14 @@ def log_axes(axes: Axes, sizes: Sequence[int]) -> None:
         axis.set_major_formatter(_PLAIN_NUMBERS)
 
 
-def _ratio_bars(ratios: dict[str, float], title: str, label: str) -> Figure:
+def _ratio_bars(
+    ratios: dict[str, float], title: str, label: str, rows: str = "cached + new tokens"
+) -> Figure:
     figure, (axes,) = new_figure(1)
     bars = axes.barh(list(ratios), list(ratios.values()), color=WHOLE_MODEL)
     axes.bar_label(bars, fmt="%.2f", padding=4, bbox={"color": "white", "pad": 1})
     axes.axvline(1, color=REFERENCE, linestyle="--", zorder=1)
     axes.invert_yaxis()
     axes.margins(x=0.12)
-    axes.set(title=title, xlabel=label, ylabel="cached + new tokens")
+    axes.set(title=title, xlabel=label, ylabel=rows)
     return figure

@@ -1,4 +1,4 @@
-"""What to measure: named model shapes, and sizes that suit each backend."""
+"""What to measure: sizes that suit each backend."""
 
 from dataclasses import dataclass, replace
 
@@ -7,27 +7,7 @@ import psutil
 
 from minitransformer.model.config import BYTES_PER_NUMBER, Config
 from minitransformer.model.costs import weight_bytes
-
-_SMOLLM2 = Config(
-    vocab_size=49_152,
-    num_layers=30,
-    width=576,
-    mlp_width=1536,
-    num_heads=9,
-    num_kv_heads=3,
-    head_width=64,
-    tied_embeddings=True,
-)
-_LLAMA3 = Config(vocab_size=128_256, num_heads=32, num_kv_heads=8)
-SHAPES = {
-    "tiny": Config(),
-    "15M": replace(_SMOLLM2, num_layers=4, vocab_size=2048),  # four of 135M's layers
-    "135M": _SMOLLM2,
-    "1B": replace(
-        _LLAMA3, num_layers=16, width=2048, mlp_width=8192, head_width=64, tied_embeddings=True
-    ),
-    "8B": replace(_LLAMA3, num_layers=32, width=4096, mlp_width=14_336, head_width=128),
-}
+from minitransformer.model.shapes import SHAPES
 
 
 @dataclass(frozen=True)
@@ -54,6 +34,8 @@ class Plan:
         (200, 1),
         (2000, 1),
     )
+    # requests, their shared prefix, and the new tokens in and out of each
+    queue: tuple[int, int, int, int] = (100, 4000, 32, 16)
     matrix_size: int = 2048
     stream_bytes: int = 2**29  # read to measure bandwidth; far more than a processor caches
     capacity: int = 8192  # one for every suite, so that they share compiled code
@@ -117,7 +99,7 @@ def bytes_needed(plan: Plan) -> int:
     widest = with_head_width(config, max(plan.head_widths))
     extras = (
         2 * 4 * config.vocab_size * config.width,  # drawing the largest table, in float32
-        3 * plan.capacity * config.kv_bytes_per_token,  # a cache, a store and a copy in flight
+        5 * plan.capacity * config.kv_bytes_per_token,  # caches, a store and a copy in flight
         3 * weight_bytes(widest),
         2 * plan.stream_bytes + 3 * plan.matrix_size**2 * BYTES_PER_NUMBER[plan.dtype],
     )

@@ -17,6 +17,10 @@ _PAIRS = (
     ("cold", "hit", "cold / hit"),
     ("without_cache", "with_cache", "without / with"),
     ("decode_after_cold", "decode_after_hit", "cold / hit"),
+    ("miss", "store_off", "miss / off"),
+    ("uncached_request", "queued_request", "times the rate"),
+    ("solo_token", "batched_token", "times the rate"),
+    ("arrival_order", "longest_prefix_order", "times the rate"),
     ("minitransformer", "transformers", "ours / theirs"),
 )
 

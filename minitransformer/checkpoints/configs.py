@@ -4,9 +4,15 @@ A setting that changes the maths and is not implemented is refused by name: igno
 give fluent, wrong output. A setting that is left out takes the default that transformers gives it.
 """
 
+from pathlib import Path
 from typing import Any
 
-from minitransformer.checkpoints.files import CheckpointError
+from minitransformer.checkpoints.files import (
+    SETTINGS_FILES,
+    CheckpointError,
+    checkpoint_folder,
+    read_json,
+)
 from minitransformer.model.checks import check_integer
 from minitransformer.model.config import Config
 
@@ -18,6 +24,10 @@ _LLAMA_FAMILY_DEFAULTS: dict[str, Settings] = {
     "qwen3": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
 }
 _MODEL_TYPES = ("gpt2", *_LLAMA_FAMILY_DEFAULTS)
+
+
+def load_config(name: str | Path, dtype: str) -> Config:
+    return parse_config(read_json(checkpoint_folder(name, SETTINGS_FILES) / "config.json"), dtype)
 
 
 def parse_config(settings: Settings, dtype: str) -> Config:

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from minitransformer import DEFAULT_MODEL
 from minitransformer.checkpoints.chat_template import ChatTemplate
-from minitransformer.checkpoints.configs import parse_config
+from minitransformer.checkpoints.configs import load_config
 from minitransformer.checkpoints.files import (
     SETTINGS_FILES,
     TOKENIZER_FILES,
@@ -36,7 +36,7 @@ def load(
     if name == "tiny":
         return tiny_model(dtype) if mesh is None else shard(tiny_model(dtype), mesh)
     # The config comes first, so that a model we cannot run is refused before a long download.
-    config = parse_config(read_json(checkpoint_folder(name, SETTINGS_FILES) / "config.json"), dtype)
+    config = load_config(name, dtype)
     return load_weights(checkpoint_folder(name, WEIGHT_FILES), config, mesh)
 
 

@@ -28,6 +28,7 @@ Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest t
 TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
 TopP = Annotated[float, typer.Option(help="Sample within this much probability.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the reply at this text. Repeatable.")]
 
 
@@ -102,7 +103,8 @@ def chat(
 @app.command()
 def bench(
     suite: Annotated[
-        str, typer.Argument(help="scaling, prefix, decode, roofline, equivalence or all.")
+        str,
+        typer.Argument(help="scaling, prefix, decode, roofline, throughput, equivalence or all."),
     ],
     full: Annotated[
         bool, typer.Option("--full/--quick", help="Quick takes about a minute a suite.")
@@ -121,6 +123,43 @@ def bench(
     from minitransformer.cli.bench import run_bench
 
     run_bench(suite, full, shape, dtype, out)
+
+
+@app.command()
+def replay(
+    trace: Annotated[
+        str,
+        typer.Argument(
+            help="A file in Mooncake's format, - for standard input, or a built-in workload: "
+            "system-prompt, chat, documents or tenants."
+        ),
+    ],
+    capacity: Annotated[
+        list[str] | None,
+        typer.Option(help="Tokens, such as 50000 or 3M. Repeatable. Default: unlimited."),
+    ] = None,
+    ttl: Annotated[
+        list[str] | None, typer.Option(help="Seconds, or such as 5m. Repeatable. Default: none.")
+    ] = None,
+    index: Annotated[str, typer.Option(help="radix, or block for block hashes.")] = "radix",
+    model: Annotated[
+        str, typer.Option(help="For the memory: 135M, 1B, 8B, a Hugging Face id or a folder.")
+    ] = "8B",
+    dtype: Dtype = "bfloat16",
+    as_json: Json = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Where to draw. Default: a new file, if there are several.")
+    ] = None,
+    tokens_per_id: Annotated[int, typer.Option(help="The size of a trace's blocks.")] = 512,
+    requests: Annotated[int, typer.Option(help="The length of a built-in workload.")] = 1000,
+    seed: Annotated[int, typer.Option(help="Of a built-in workload.")] = 0,
+) -> None:
+    """Find the hit rate that a store of some size and lifetime would have on some traffic."""
+    from minitransformer.cli.replay import load_trace, model_config, run_replay
+
+    config = model_config(model, dtype)
+    traffic = load_trace(trace, tokens_per_id, requests, seed)
+    run_replay(traffic, capacity or ["none"], ttl or ["none"], index, model, config, as_json, plot)
 
 
 def _standard_input() -> io.TextIOWrapper:

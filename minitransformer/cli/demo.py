@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
-from rich import box
-from rich.table import Column, Table
 from rich.text import Text
 
 from minitransformer import survey
 from minitransformer.cli.loading import load_engine
-from minitransformer.cli.terminal import notices, output, printable
+from minitransformer.cli.terminal import new_table, notices, output, printable
 from minitransformer.colours import COMPUTED, REUSED
 from minitransformer.engine.engine import Engine
 from minitransformer.engine.reply import Reply
@@ -55,14 +53,7 @@ def run_demo(model_name: str) -> None:
 
 
 def _show_layout(engine: Engine, title: str, layout: Callable[[Sequence[str]], str]) -> list[Reply]:
-    numbers = ("cached", "computed", "first token", "uncached", "logit diff")
-    table = Table(
-        "",
-        "prompt",
-        *(Column(name, justify="right") for name in numbers),
-        box=box.SIMPLE_HEAD,
-        collapse_padding=True,
-    )
+    table = new_table("", "prompt", "cached", "computed", "first token", "uncached", "logit diff")
     replies = {}
     with notices.status(title):
         for person, answers in survey.ANSWERS.items():

@@ -6,7 +6,9 @@ import sys
 from typing import TYPE_CHECKING
 
 import typer
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 
 if TYPE_CHECKING:
     from minitransformer.engine.reply import Reply, Stream
@@ -23,6 +25,14 @@ def printable(text: str) -> str:
 
 def notice(text: str, style: str = "dim") -> None:
     notices.print(printable(text), style=style, soft_wrap=True)
+
+
+def new_table(first: str, *numbers: str) -> Table:
+    """The first column is for names, and the others for numbers. Nothing is ever cut short."""
+    columns = (Column(name, justify="right", overflow="fold") for name in numbers)
+    return Table(
+        Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD, collapse_padding=True
+    )
 
 
 def run_command(app: typer.Typer, name: str) -> None:

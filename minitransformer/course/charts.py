@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from minitransformer.bench.figures import (
     decode_figure,
     log_axes,
-    new_figure,
     plot_timings,
     prefix_figure,
 )
@@ -21,6 +20,7 @@ from minitransformer.colours import ATTENTION, COMPUTED, REFERENCE, REUSED, WHOL
 from minitransformer.course.notebook import Picture, recorded
 from minitransformer.model import costs
 from minitransformer.model.config import Config
+from minitransformer.plotting import new_figure
 
 _RECORDED_MARKERS = "x+1234"
 _ZERO = 1e-8  # where a logarithmic axis shows an error of exactly 0

@@ -6,8 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from minitransformer.course import solutions
-from minitransformer.course.exercises import EXERCISES, Mistake
+from minitransformer.course import model_exercises, serving_exercises, solutions
+from minitransformer.course.hints import Attempt, Mistake
+
+# An exercise has a solution, and a specification of the same name.
+EXERCISES: dict[str, Callable[[Attempt], None]] = {
+    name: getattr(model_exercises, name, None) or getattr(serving_exercises, name)
+    for name, _ in inspect.getmembers(solutions, inspect.isfunction)
+}
 
 
 @dataclass(frozen=True, repr=False)

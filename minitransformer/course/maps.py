@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.patches import Patch
 
-from minitransformer.bench.figures import new_figure
 from minitransformer.colours import COMPUTED, REUSED
 from minitransformer.course.notebook import Picture
+from minitransformer.plotting import new_figure
 
 UNCHANGED = 1e-4  # a relative difference below this is rounding
 MOST_LABELS = 60

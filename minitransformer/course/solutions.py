@@ -67,3 +67,18 @@ def test_resume(resume: Callable[..., Array], plain: Callable[..., Array]) -> No
     tokens = list(range(30, 50))
     for split in range(len(tokens)):  # some bugs hide at some splits
         assert np.abs(resume(tokens, split) - plain(tokens)).max() < 1e-4
+
+
+def match(table: list[tuple[int, ...]], tokens: list[int], block_size: int) -> int:
+    length = 0
+    while length + block_size <= len(tokens) and tuple(tokens[: length + block_size]) in table:
+        length += block_size
+    return length
+
+
+def insert(
+    table: list[tuple[int, ...]], tokens: list[int], block_size: int, capacity: int
+) -> list[tuple[int, ...]]:
+    names = [tuple(tokens[:end]) for end in range(block_size, len(tokens) + 1, block_size)]
+    others = [name for name in table if name not in names]
+    return (others + names[::-1])[-capacity:]  # the head goes last, so it is evicted last

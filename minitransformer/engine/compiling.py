@@ -40,7 +40,7 @@ def keep_compiled_code() -> None:
 
     It changes JAX for the whole process, so the commands call it and the library does not.
     """
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "minitransformer"
     try:

@@ -1,6 +1,5 @@
-"""Each exercise's slow specification, and the common mistakes that it knows by their results."""
+"""The exercises of lessons 1 to 7: slow specifications, and the common mistakes."""
 
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import product
@@ -11,36 +10,7 @@ from jaxtyping import Float
 
 import minitransformer as mt
 from minitransformer.course import bugs
-
-Attempt = Callable[..., Any]
-
-
-class Mistake(Exception):
-    """Its message is the hint."""
-
-
-def expect(result: Any, right: Any, case: str, known: Mapping[str, Any] | None = None) -> None:
-    """Compare with the right result. `known` maps hints to the results that earn them."""
-    if result is None:
-        raise Mistake("It returned None: is a `return` missing?")
-    if isinstance(result, tuple) or np.shape(result) != np.shape(right):
-        found = "a tuple" if isinstance(result, tuple) else f"shape {np.shape(result)}"
-        raise Mistake(f"For {case}, expected shape {np.shape(right)} and got {found}.")
-    if _same(result, right):
-        return
-    for hint, wrong in (known or {}).items():
-        if _same(result, wrong):
-            raise Mistake(hint)
-    if not np.isfinite(result).all():
-        raise Mistake(f"For {case} it gave NaN or infinity. Subtract the top score before `exp`.")
-    detail = (
-        f"expected {right:,} and got {result:,}" if np.ndim(right) == 0 else "the numbers differ"
-    )
-    raise Mistake(f"For {case}, {detail}.")
-
-
-def _same(first: Any, second: Any) -> bool:
-    return np.shape(first) == np.shape(second) and np.allclose(first, second, rtol=0, atol=1e-4)
+from minitransformer.course.hints import Attempt, Mistake, expect, same
 
 
 def _average(
@@ -125,7 +95,7 @@ def decode_step(attempt: Attempt) -> None:
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise Mistake("Return three things: the output, the keys and the values.")
         for name, found, right in [("keys", result[1], k), ("values", result[2], v)]:
-            if not _same(found, right):
+            if not same(found, right):
                 raise Mistake(f"Return the old {name} with the new one as their last row.")
         raw = k @ q[-1]
         known = {"Divide the scores by the square root of the head's width.": _average(raw, v)}
@@ -238,18 +208,3 @@ def _why_missed(bug: str, errors: list[float]) -> str:
     if bug == "mask":
         return "The last token has no future to see. Try a suffix of several tokens."
     return "It cannot show at the splits that you tried. Reuse some tokens: try splits above 0."
-
-
-EXERCISES: dict[str, Callable[[Attempt], None]] = {
-    exercise.__name__: exercise
-    for exercise in (
-        causal_attention,
-        flops,
-        crossover,
-        decode_step,
-        kv_bytes,
-        reusable_length,
-        resume_prefill,
-        test_resume,
-    )
-}

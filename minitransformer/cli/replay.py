@@ -1,0 +1,84 @@
+"""The `replay` command."""
+
+import json
+from dataclasses import asdict, replace
+from datetime import datetime
+from itertools import product
+from pathlib import Path
+
+from minitransformer.cli.terminal import new_table, notice, output, printable
+from minitransformer.model.config import Config
+from minitransformer.model.shapes import SHAPES
+from minitransformer.traffic.replay import Outcome, replay
+from minitransformer.traffic.trace import Trace, read_trace
+from minitransformer.traffic.units import parse_seconds, parse_tokens, show_bytes, show_seconds
+from minitransformer.traffic.workloads import WORKLOADS, workload
+
+NO_LIMIT = ("unlimited", "none")
+
+
+def load_trace(source: str, tokens_per_id: int, requests: int, seed: int) -> Trace:
+    if source == "-" or Path(source).exists():
+        return read_trace(source, tokens_per_id)
+    if source not in WORKLOADS:
+        raise ValueError(f"{source} is neither a file nor a workload: {', '.join(WORKLOADS)}")
+    return workload(source, requests, seed)
+
+
+def model_config(name: str, dtype: str) -> Config:
+    if name in SHAPES:
+        return replace(SHAPES[name], dtype=dtype)
+    from minitransformer.checkpoints.configs import load_config
+
+    return load_config(name, dtype)
+
+
+def run_replay(
+    trace: Trace,
+    capacities: list[str],
+    ttls: list[str],
+    index: str,
+    model: str,
+    config: Config,
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    sizes = [None if text in NO_LIMIT else parse_tokens(text) for text in capacities]
+    lifetimes = [None if text in NO_LIMIT else parse_seconds(text) for text in ttls]
+    outcomes = [replay(trace, size, ttl, index) for ttl, size in product(lifetimes, sizes)]
+    name, bytes_per_token = f"{model} in {config.dtype}", config.kv_bytes_per_token
+    if as_json:
+        rows = [
+            asdict(each)
+            | {"hit_rate": each.hit_rate, "bytes": each.tokens_needed * bytes_per_token}
+            for each in outcomes
+        ]
+        print(json.dumps(rows if len(rows) > 1 else rows[0], indent=1))
+    else:
+        _print_table(outcomes, bytes_per_token, name)
+        if plot is None and len(outcomes) > 1:
+            plot = Path(f"replay-{datetime.now():%Y%m%d-%H%M%S}.png")
+    if plot is not None:
+        from minitransformer.traffic.figures import hit_rate_figure
+
+        try:
+            hit_rate_figure(outcomes, bytes_per_token, name).savefig(plot)
+        except OSError as error:
+            raise ValueError(f"cannot write {plot}: {error.strerror}") from error
+        notice(f"Wrote {plot}")
+
+
+def _print_table(outcomes: list[Outcome], bytes_per_token: int, model: str) -> None:
+    table = new_table("capacity", "TTL", "hit rate", "cached tokens", "most held", "memory")
+    for each in outcomes:
+        table.add_row(
+            "unlimited" if each.capacity is None else f"{each.capacity:,}",
+            "none" if each.ttl is None else show_seconds(each.ttl),
+            f"{each.hit_rate:.2%}",
+            f"{each.cached_tokens:,}",
+            f"{each.peak_tokens:,}",
+            show_bytes(each.tokens_needed * bytes_per_token),
+        )
+    output.print(f"{outcomes[0].requests:,} requests, {outcomes[0].input_tokens:,} input tokens")
+    output.print(table)
+    output.print(printable(f"Memory is for {model}: {bytes_per_token:,} bytes of KV per token."))
