@@ -72,8 +72,8 @@ def test_every_batched_step_equals_the_oracle(model):
 
 @pytest.mark.parametrize("order", ["arrival", "longest_prefix"])
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.9, "seed": 3, "stop": list("aeiou")}])
-def test_replies_are_their_solo_runs_in_the_callers_order(model, order, options):
-    engine = small_engine(model, capacity=128, end_tokens=range(0, 256, 5))
+def test_replies_are_their_solo_runs_in_the_callers_order(order, options):
+    engine = small_engine(capacity=128, end_tokens=range(0, 256, 16))
     prompts = [P[: 4 * n] + random_tokens(n + 1, n) for n in (9, 0, 3, 10, 3, 7, 1, 9, 5, 2)]
     prompts.append(random_tokens(126))  # runs out of room, and needs a batch to itself
     replies = engine.generate_many(prompts, 12, order=order, **options)

@@ -15,6 +15,7 @@ class Reply:
     text: str  # without the end token or stop string
     tokens: list[int]  # all that were sampled, those of the end token or stop string too
     stop_reason: StopReason  # "length": max_new_tokens was reached, or the context is full
+    stop_string: str | None  # the one that was found
     prompt_tokens: int
     cached_tokens: int  # those of the prompt whose prefill was skipped
     time_to_first_token: float  # seconds for look-up, copy, prefill and one sample

@@ -76,6 +76,7 @@ class Request:
             self._text,
             self.tokens,
             self.stop_reason,
+            self._stop_strings.found,
             len(self.prompt),
             self.cached_tokens,
             self.time_to_first_token,

@@ -40,13 +40,13 @@ class StopStrings:
         ):
             raise ValueError(f"stop must be a string or a list of them, none empty, not {stop!r}")
         self.held = ""
-        self.found = False
+        self.found: str | None = None
 
     def add(self, text: str, *, last: bool) -> str:
         text = self.held + text
-        if starts := [text.index(string) for string in self.strings if string in text]:
-            self.found = True
-            return text[: min(starts)]
+        if present := [string for string in self.strings if string in text]:
+            self.found = min(present, key=text.index)
+            return text[: text.index(self.found)]
         safe = next(i for i in range(len(text) + 1) if i == len(text) or self._could_grow(text[i:]))
         self.held = text[safe:]
         return text if last else text[:safe]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from minitransformer.colours import ATTENTION, REFERENCE, REUSED, WHOLE_MODEL
 from minitransformer.plotting import new_figure
@@ -40,10 +40,12 @@ def hit_rate_figure(outcomes: Sequence[Outcome], bytes_per_token: int, model: st
     axes.set(xscale="log", ylim=(0, 1.15 * best or 1), ylabel="share of input tokens reused")
     axes.set_xlabel("most tokens held" if across_ttls else "capacity (tokens)")
     axes.margins(x=0.1)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_minor_formatter(NullFormatter())
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_title(
-        f"{size(enough):,} tokens reuse {enough.hit_rate:.0%}, and the best tried {best:.0%}\n"
+        f"{size(enough):,} tokens reuse {enough.hit_rate:.1%}, against {best:.1%} at best.\n"
         f"That is {show_bytes(size(enough) * bytes_per_token)} of KV for {model}",
         parse_math=False,
     )
