@@ -66,6 +66,10 @@ def check_not_edited(path: Path) -> None:
 
 def store(notebook: nbformat.NotebookNode, source: Path) -> None:
     check_not_edited(notebook_path(source))
+    notebook.metadata.pop("widgets", None)
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
+        if any("widget" in kind for kind in output.get("data", {})):  # it needs a live kernel
+            output.data = {"text/plain": "Run this cell to get the sliders."}
     notebook.metadata["built_text"] = text_digest(notebook)
     nbformat.write(notebook, notebook_path(source))
     if source.stem == "05_prefixes":  # its map is the README's figure
@@ -84,7 +88,7 @@ def build(
         if numbers and int(source.stem[:2]) not in numbers:
             continue
         notebook, started = from_source(source), time.perf_counter()
-        NotebookClient(notebook, record_timing=False, store_widget_state=False).execute(cwd=LESSONS)
+        NotebookClient(notebook, record_timing=False).execute(cwd=LESSONS)
         if faults := faults_in_output(notebook):
             raise SystemExit("\n".join([source.name, *faults]))
         if not dry_run:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from minitransformer.store.block_hash import BlockHashIndex as BlockHashIndex
     from minitransformer.store.prefix_store import PrefixStore as PrefixStore
     from minitransformer.store.radix import RadixIndex as RadixIndex
+    from minitransformer.traffic.template import PromptTemplate as PromptTemplate
 
 __version__ = "0.1.0"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +31,7 @@ _MODULE_OF = {
     "Engine": "engine.engine",
     "KVCache": "model.cache",
     "PrefixStore": "store.prefix_store",
+    "PromptTemplate": "traffic.template",
     "RadixIndex": "store.radix",
     "Reply": "engine.reply",
     "Transformer": "model.transformer",

@@ -188,6 +188,7 @@ def test_nothing_compiles_after_warm_up():
             engine.generate(prompt, 3, temperature=length / 100, top_k=length, seed=length)
             engine.generate(np.array(prompt), 2, use_cache=False)
         engine.generate_many([[1, 2, 3], [1, 2], [9] * 99], 4, temperature=1.0, top_p=0.5)
+        engine.generate_many([[n] for n in range(11)], 2)
     assert serving == []
     assert engine.store.stats().hits > 0
     assert engine.store.stats().evicted_tokens > 0

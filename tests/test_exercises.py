@@ -62,6 +62,20 @@ MISTAKES = [
     ("insert", " if name not in names", "", "not added again"),
     ("insert", "len(tokens) + 1", "len(tokens) + block_size", "Only full blocks"),
     ("insert", "return ", "", "Return the new table"),
+    ("build_request", 'marker="1h"', 'marker="5m"', "expired"),
+    ("build_request", 'marker="1h"', "marker=None", "no_marker"),
+    ("build_request", "fixed_first", "filled_in", "stranded_static_text"),
+    (
+        "build_request",
+        "survey.HANDBOOK",
+        'time + "\\n" + survey.HANDBOOK',
+        "changed_prefix at system",
+    ),
+    ("build_request", ", clock]", "]", "given the time"),
+    ("break_even_hit_rate", "(write - 1) /", "(1 - read) /", "share of misses"),
+    ("break_even_hit_rate", "(write - read)", "(1 - read)", "reads per write"),
+    ("break_even_hit_rate", "(write - read)", "write", "not free"),
+    ("break_even_hit_rate", "return ", "return 100 * ", "not a percentage"),
     ("test_resume", "< 1e-4", "== 0", "rejects correct code"),
     ("test_resume", "assert ", "", "`assert` that all"),
     ("test_resume", "range(len(tokens))", "[19]", "mask bug. The last token has no future"),
@@ -85,7 +99,7 @@ def test_solution_passes_and_stub_is_not_attempted(name, capsys):
     assert check(stub).outcome == "not attempted"
     solution(stub)
     # What is printed must run as it is in a lesson, which has imported only these two.
-    pasted = {"np": solutions.np, "mt": solutions.mt}
+    pasted = {"survey": solutions.survey, "np": solutions.np, "mt": solutions.mt}
     exec(capsys.readouterr().out, pasted)
     assert check(pasted[name]).outcome == "passed"
 
@@ -101,5 +115,5 @@ def test_mistake_gets_its_hint(name, right, wrong, hint):
 
 
 def test_an_unknown_function_is_refused():
-    with pytest.raises(ValueError, match="named one of: causal_attention"):
+    with pytest.raises(ValueError, match="named one of: .*causal_attention"):
         check(print)

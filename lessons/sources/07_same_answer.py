@@ -214,5 +214,5 @@ r"""
 **To read.** Goldberg, *What Every Computer Scientist Should Know About Floating-Point Arithmetic*
 (1991). In the package: [how its own cache is tested](../docs/correctness.md).
 
-[All lessons](README.md)
+Next: [8. How does a server share and forget?](08_sharing.ipynb) · [All lessons](README.md)
 """

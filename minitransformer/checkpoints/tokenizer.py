@@ -48,6 +48,11 @@ class Tokenizer:
         messages = [{**m, "content": encoder.escape(m["content"])} for m in messages]
         return encoder.encode(self.chat_template.render(messages))
 
+    def encode_framed(self, frame: str, text: str) -> list[int]:
+        """Encode a part of a chat: a template's `frame`, then a `text` that is only ever text."""
+        _check_text(text)
+        return self._chat_encoder.encode(frame + self._chat_encoder.escape(text))
+
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of these tokens, without control tokens."""
         ids = [int(token) for token in tokens]

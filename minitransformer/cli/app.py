@@ -162,6 +162,95 @@ def replay(
     run_replay(traffic, capacity or ["none"], ttl or ["none"], index, model, config, as_json, plot)
 
 
+@app.command()
+def serve(
+    model: Model = mt.DEFAULT_MODEL,
+    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="Any key is accepted, so whoever can reach it can use it.")
+    ] = "127.0.0.1",
+    time_scale: Annotated[float, typer.Option(help="At 60, a minute passes each second.")] = 1,
+    log: Annotated[Path | None, typer.Option(help="Append requests and responses here.")] = None,
+    store_mb: Annotated[int, typer.Option(help="Memory for stored KV, in MiB.")] = 2048,
+    capacity: Capacity = None,
+    dtype: Dtype = "float32",
+) -> None:
+    """Serve Anthropic's and OpenAI's APIs from a local model, under their caching rules."""
+    from minitransformer.cli.serve import run_server
+
+    run_server(model, host, port, time_scale, log, store_mb, capacity, dtype)
+
+
+Price = Annotated[
+    float | None,
+    typer.Option(help="Dollars per million tokens.", rich_help_panel="Your own prices"),
+]
+
+
+@app.command()
+def cost(
+    prefix: Annotated[int, typer.Option(help="Tokens that every request starts with.")],
+    model: Annotated[
+        list[str] | None, typer.Option(help="Repeat it to compare. Default: claude-sonnet-4-6.")
+    ] = None,
+    fresh: Annotated[int, typer.Option(help="Tokens of each prompt that are its own.")] = 0,
+    output: Annotated[int, typer.Option(help="Tokens in each reply.")] = 0,
+    requests: Annotated[int, typer.Option(help="How many there are.")] = 1000,
+    hit_rate: Annotated[float | None, typer.Option(help="The share that hit, as 0.95.")] = None,
+    every: Annotated[str | None, typer.Option(help="Or the time between them, as 20m.")] = None,
+    gaps: Annotated[str, typer.Option(help="fixed, random, or bursts.")] = "fixed",
+    burst: Annotated[
+        int | None, typer.Option(help="Requests in a burst; implies --gaps bursts. Default: 10.")
+    ] = None,
+    batch: Annotated[bool, typer.Option("--batch", help="At the Batch API's prices.")] = False,
+    as_json: Json = False,
+    input_price: Price = None,
+    output_price: Price = None,
+    read_price: Price = None,
+    write_price: Price = None,
+    long_write_price: Price = None,
+) -> None:
+    """Price some traffic with no caching, with each lifetime, and with a keep-alive."""
+    from minitransformer.cli.cost import run_cost
+    from minitransformer.traffic.calculator import Pattern
+    from minitransformer.traffic.units import parse_seconds
+
+    if burst is not None and gaps == "random":
+        raise ValueError("--burst goes with --gaps bursts, not random")
+    pattern = Pattern(
+        prefix=prefix,
+        fresh=fresh,
+        output=output,
+        requests=requests,
+        hit_rate=hit_rate,
+        every=None if every is None else parse_seconds(every),
+        gaps=gaps if burst is None else "bursts",
+        burst=10 if burst is None else burst,
+    )
+    prices = {
+        "plain": input_price,
+        "output": output_price,
+        "read": read_price,
+        "write": write_price,
+        "long_write": long_write_price,
+    }
+    run_cost(model or ["claude-sonnet-4-6"], pattern, prices, batch, as_json)
+
+
+@app.command()
+def explain(
+    log: Annotated[str, typer.Argument(help="JSON Lines or a JSON array; - for standard input.")],
+    as_json: Json = False,
+    min_read_share: Annotated[
+        float | None, typer.Option(help="Exit with 1 if less of the prompt tokens were read.")
+    ] = None,
+) -> None:
+    """Replay a log of Anthropic or OpenAI requests, and say why they missed the cache."""
+    from minitransformer.cli.explain import run_explain
+
+    run_explain(log, as_json, min_read_share)
+
+
 def _standard_input() -> io.TextIOWrapper:
     return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -52,7 +52,9 @@ def run_demo(model_name: str) -> None:
     )
 
 
-def _show_layout(engine: Engine, title: str, layout: Callable[[Sequence[str]], str]) -> list[Reply]:
+def _show_layout(
+    engine: Engine, title: str, layout: Callable[[dict[str, str]], str]
+) -> list[Reply]:
     table = new_table("", "prompt", "cached", "computed", "first token", "uncached", "logit diff")
     replies = {}
     with notices.status(title):

@@ -1,11 +1,17 @@
 """The exercises of lessons 8 to 10: slow specifications, and the common mistakes."""
 
+import json
 import random
 from collections.abc import Iterator
 from itertools import takewhile
 
+import numpy as np
+
+from minitransformer import survey
 from minitransformer.course.hints import Attempt, Mistake, expect
 from minitransformer.store.block_hash import BlockHashIndex
+from minitransformer.traffic.explain.log import parse_log
+from minitransformer.traffic.explain.report import explain
 
 Table = list[tuple[int, ...]]
 
@@ -66,3 +72,48 @@ def insert(attempt: Attempt) -> None:
             f"{hint} For {tokens} in blocks of {size}, a capacity of {capacity} and the table "
             f"{table}, expected {right} and got {result}.".strip()
         )
+
+
+def build_request(attempt: Attempt) -> None:
+    """Sixty members, eight minutes apart. The hint is what `explain` finds."""
+    draw, log = random.Random(0), []
+    for number in range(60):
+        answers = dict(draw.choice(list(survey.ANSWERS.values())), Email=f"{number}@example.org")
+        time = f"{9 + 8 * number // 60}:{8 * number % 60:02}"
+        request = attempt(dict(answers), time, draw.sample(survey.TOOLS, len(survey.TOOLS)))
+        if not isinstance(request, dict):
+            raise Mistake("Return the request, as a dict.")
+        sent = json.dumps(request)
+        for name, texts in {
+            "the tools": [tool["description"] for tool in survey.TOOLS],
+            "the handbook": [survey.HANDBOOK],
+            "the questions": survey.QUESTIONS,
+            "the answers": answers.values(),
+            "the time": [time],
+        }.items():
+            if not all(json.dumps(text)[1:-1] in sent for text in texts):
+                raise Mistake(f"The model must still be given {name}.")
+        log.append({"timestamp": 480 * number, "request": request})
+    report = explain(parse_log(json.dumps(log)))
+    if report.read_share < 0.9:
+        hints = [
+            f"{each.cause}{f' at {each.place.path}' if each.place else ''}: {each.fix}"
+            for each in report.findings
+        ]
+        raise Mistake("\n".join([f"{report.read_share:.0%} of the tokens are read.", *hints]))
+
+
+def break_even_hit_rate(attempt: Attempt) -> None:
+    for write, read in [(1.25, 0.1), (2, 0.1), (1.25, 0.025), (1, 0.5)]:
+        # The cost falls as the hit rate rises, so count the rates at which it is still over 1.
+        rates = np.linspace(0, 1, 100_001)
+        right = round(float((rates * read + (1 - rates) * write > 1).mean()), 5)
+        known = {
+            "That is the share of misses. Return the share of hits.": 1 - right,
+            "That is reads per write. A hit rate is reads per request.": (write - 1) / (1 - read),
+            "A hit is not free: it costs `read`.": (write - 1) / write,
+            "Return a share from 0 to 1, not a percentage.": 100 * (write - 1) / (write - read),
+            "A miss pays `write` in place of the plain price, not on top.": write
+            / (write + 1 - read),
+        }
+        expect(attempt(write, read), right, f"write={write} and read={read}", known)

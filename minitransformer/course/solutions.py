@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 import minitransformer as mt
+from minitransformer import survey
+from minitransformer.providers.fields import Json
 
 
 def causal_attention(
@@ -82,3 +84,20 @@ def insert(
     names = [tuple(tokens[:end]) for end in range(block_size, len(tokens) + 1, block_size)]
     others = [name for name in table if name not in names]
     return (others + names[::-1])[-capacity:]  # the head goes last, so it is evicted last
+
+
+def build_request(answers: dict[str, str], time: str, tools: list[Json]) -> Json:
+    fixed, own = survey.FORM.fixed_first(answers, marker="1h")  # the gaps are over five minutes
+    clock = {"type": "text", "text": f"It is {time}."}
+    return {
+        "model": "claude-sonnet-5-5",
+        "max_tokens": 100,
+        "tools": sorted(tools, key=lambda tool: tool["name"]),
+        "system": survey.HANDBOOK,
+        "messages": [{"role": "user", "content": [fixed, own, clock]}],
+    }
+
+
+def break_even_hit_rate(write: float, read: float) -> float:
+    # h · read + (1 - h) · write = 1
+    return (write - 1) / (write - read)

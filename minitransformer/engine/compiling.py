@@ -16,23 +16,29 @@ from minitransformer.model.transformer import Transformer
 from minitransformer.model.tuning import tuning
 
 MOST_BYTES_ON_DISK = 2**30
+_GREEDY = Sampler(temperature=0, top_k=None, top_p=1, seed=0)
 
 
-def compile_steps(model: Transformer, cache: KVCache, batch: Batch | None) -> KVCache:
+def compile_steps(model: Transformer, cache: KVCache) -> KVCache:
     """Compile what requests run: each chunk size, decode, sampling. Consumes the cache."""
-    sample = Sampler(temperature=0, top_k=None, top_p=1, seed=0)
     chunks = [np.zeros(size, np.int32) for size in tuning().chunk_sizes]
     programs = [forward_in_place.lower(model, chunk, 0, cache) for chunk in chunks]
     with ThreadPoolExecutor(os.cpu_count()) as threads:  # one program keeps few cores busy
         list(threads.map(lambda program: program.compile(), programs))
     for chunk in chunks:
         logits, cache = forward_in_place(model, chunk, 0, cache)  # a count of 0 appends nothing
-    logits, cache = forward_in_place(model, sample(logits), 0, cache)
-    sample(logits)
-    if batch is not None:
-        batch.add(Job(0, [0]), cache)
-        sample(batch.step({})[0])
+    logits, cache = forward_in_place(model, _GREEDY(logits), 0, cache)
+    _GREEDY(logits)
     return jax.block_until_ready(cache)
+
+
+def compile_batches(model: Transformer, cache: KVCache, batch_cache: KVCache) -> None:
+    """Compile what `generate_many` adds to that. Consumes `batch_cache`."""
+    for rows in tuning().batch_sizes:
+        batch = Batch(model, batch_cache, rows)
+        batch.add(Job(0, [0]), cache)
+        _GREEDY(batch.step({})[0])
+        batch_cache = batch.cache
 
 
 def keep_compiled_code() -> None:

@@ -17,7 +17,7 @@ from minitransformer.checkpoints.loading import load, load_tokenizer
 from minitransformer.checkpoints.tokenizer import Tokenizer
 from minitransformer.engine import scheduler
 from minitransformer.engine.batch import Batch
-from minitransformer.engine.compiling import compile_steps
+from minitransformer.engine.compiling import compile_batches, compile_steps
 from minitransformer.engine.reply import Reply, Stream
 from minitransformer.engine.request import Options, Request, fetch
 from minitransformer.engine.scheduler import Job
@@ -99,7 +99,7 @@ class Engine:
 
         `namespace` is one for all, or a list with one for each. All are checked before any runs.
         """
-        batch_size = tuning().batch_size if batch_size is None else batch_size
+        batch_size = tuning().batch_sizes[-1] if batch_size is None else batch_size
         check_integer("batch_size", batch_size, minimum=1)
         if order not in scheduler.ORDERS:
             raise ValueError(f"order must be one of {scheduler.ORDERS}, not {order!r}")
@@ -113,7 +113,7 @@ class Engine:
                 for job in members:
                     deque(self._run(requests[job.number]), maxlen=0)
             else:
-                batch = Batch(_snapshot(self.model), batch_cache or self._new_cache(), batch_size)
+                batch = Batch(_snapshot(self.model), batch_cache or self._new_cache(), len(members))
                 self._run_together(batch, members, [requests[job.number] for job in members])
                 batch_cache = batch.cache
         return [request.reply() for request in requests]
@@ -129,9 +129,11 @@ class Engine:
 
         `batches=False` leaves out what only `generate_many` needs.
         """
-        batch = Batch(self.model, self._new_cache(), tuning().batch_size) if batches else None
         cache = self.store.warm_up(self.model, self._take_cache())
-        self._spare_cache.append(compile_steps(self.model, cache.with_length(0), batch))
+        cache = compile_steps(self.model, cache.with_length(0))
+        if batches:
+            compile_batches(self.model, cache, self._new_cache())
+        self._spare_cache.append(cache)
 
     def show_store(self) -> StoreDrawing:
         """The store's counters and its tree, with the text. Print it, or show it in a notebook."""

@@ -1,6 +1,6 @@
 """Argument checks. JAX clamps a bad index where NumPy would raise, so we look first."""
 
-import math
+import sys
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,7 +19,8 @@ def check_integer(name: str, value: Any, minimum: int) -> None:
 
 
 def check_number(name: str, value: Any, *, allow_zero: bool = False) -> None:
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    is_number = is_number and abs(value) <= sys.float_info.max  # not NaN, nor a huge integer
     if not is_number or value < 0 or (value == 0 and not allow_zero):
         bound = "of at least 0" if allow_zero else "above 0"
         raise ValueError(f"{name} must be a finite number {bound}, not {value!r}")

@@ -18,7 +18,7 @@ class Tuning:
     chunk_sizes: tuple[int, ...]
     copy_size: int  # tokens copied at a time, to and from the store
     slab_bytes: int  # memory that the store takes at a time
-    batch_size: int  # sequences that `generate_many` decodes together
+    batch_sizes: tuple[int, ...]  # `generate_many` pads a batch to one of these
 
 
 CPU = Tuning(
@@ -26,14 +26,14 @@ CPU = Tuning(
     chunk_sizes=(16, 32, 64, 128, 208, 256),  # 208 cuts the padding in the widest gap
     copy_size=256,
     slab_bytes=2**26,
-    batch_size=8,
+    batch_sizes=(8, 16),
 )
 ACCELERATOR = Tuning(
     key_tile=2048,
     chunk_sizes=(64, 256, 1024, 2048),
     copy_size=2048,
     slab_bytes=2**28,
-    batch_size=32,
+    batch_sizes=(8, 32),
 )
 
 

@@ -138,7 +138,7 @@ class RadixIndex(PrefixIndex):
         return freed
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the longest common prefix."""
     if first == second:  # the usual case, and much faster than the loop
         return len(first)

@@ -1,9 +1,7 @@
-"""Reading a file of JSON records, with the line that each came from."""
+"""Reading a file of records, with the line that each came from."""
 
-import json
 import sys
 from pathlib import Path
-from typing import Any
 
 MAX_BYTES = 2**30
 
@@ -28,15 +26,3 @@ def read_text(path: str | Path) -> str:
 def numbered_lines(text: str) -> list[tuple[int, str]]:
     """Those that are not blank. `splitlines` would also split at characters that JSON allows."""
     return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-
-
-def parse_object(line: str | bytes) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON: {error.msg} (character {error.pos + 1})") from error
-    except RecursionError as error:
-        raise ValueError("the JSON is nested too deeply") from error
-    if not isinstance(record, dict):
-        raise ValueError(f"expected a JSON object, not {type(record).__name__}")
-    return record

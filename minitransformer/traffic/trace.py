@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from minitransformer.model.checks import check_integer, check_number
-from minitransformer.traffic.records import numbered_lines, parse_object, read_text
+from minitransformer.providers.fields import parse_object
+from minitransformer.traffic.records import numbered_lines, read_text
 
 MOONCAKE_BLOCK = 512
 
@@ -32,7 +33,7 @@ def read_trace(path: str | Path, tokens_per_id: int = MOONCAKE_BLOCK) -> Trace:
     for number, line in numbered_lines(read_text(path)):
         try:
             time, length, ids = _checked(parse_object(line), tokens_per_id)
-        except (ValueError, OverflowError) as error:
+        except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from error
         ids = [renumbered.setdefault(each, len(renumbered)) for each in ids]
         arrivals.append(Arrival(time, length, ids))

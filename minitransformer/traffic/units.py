@@ -31,3 +31,9 @@ def show_seconds(seconds: float) -> str:
 def show_bytes(count: int) -> str:
     unit = next((unit for unit in ("TB", "GB", "MB") if count >= _BYTES[unit]), "kB")
     return f"{count / _BYTES[unit]:,.1f} {unit}"
+
+
+def show_dollars(amount: Decimal) -> str:
+    """To the cent, or to three figures for small sums."""
+    places = 2 if amount == 0 or abs(amount) >= 1 else 2 - amount.adjusted()
+    return f"${amount:,.{places}f}"

@@ -1,0 +1,129 @@
+"""The server's overhead and `explain`'s speed: `python -m benchmarks.serving --help`."""
+
+import http.client
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path
+
+import typer
+
+import minitransformer as mt
+from minitransformer import survey
+from minitransformer.cli.terminal import run_command
+from minitransformer.providers.fields import Json
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
+MARKER = {"cache_control": {"type": "ephemeral"}}
+
+
+@app.command()
+def overhead(model: str = mt.DEFAULT_MODEL, rounds: int = 60) -> None:
+    """A 4,000-token hit over HTTP, less the time within it spent in the engine and tokenizing."""
+    from minitransformer.server.running import LocalServer
+
+    engine = mt.Engine.load(model, store=mt.PrefixStore(ttl=None), capacity=8192)
+    engine.warm_up(batches=False)
+    server, inside, added = LocalServer(engine), [], []
+
+    def timed(function: Callable) -> Callable:
+        def run(*arguments: object, **options: object) -> object:
+            started = time.perf_counter()
+            result = function(*arguments, **options)
+            inside.append(time.perf_counter() - started)
+            return result
+
+        return run
+
+    engine._prefill = timed(engine._prefill)  # type: ignore[method-assign]
+    engine.tokenizer.encode_framed = timed(engine.tokenizer.encode_framed)  # type: ignore[method-assign]
+    system = engine.tokenizer.decode(engine.tokenizer.encode(survey.HANDBOOK * 20)[:4000])
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    for number in range(rounds + 1):
+        body = _request([_text(system) | MARKER], [f"Question {number}"]) | {"max_tokens": 1}
+        inside.clear()
+        started = time.perf_counter()
+        connection.request("POST", "/v1/messages", json.dumps(body).encode())
+        read = json.load(connection.getresponse())["usage"]["cache_read_input_tokens"]
+        added.append(1000 * (time.perf_counter() - started - sum(inside)))
+    server.stop()
+    print(
+        f"A hit of {read:,} tokens: HTTP and the rules add a median of "
+        f"{statistics.median(added[1:]):.1f} ms, and at most {max(added[1:]):.1f}"
+    )
+
+
+@app.command()
+def explain(megabytes: int = 100) -> None:
+    """The command's whole time on made-up logs of three kinds, at this size and a tenth of it."""
+    for make in (timestamps, conversations, surveys):
+        (few, short), (many, long) = (
+            _time_explain(make(), size) for size in (megabytes / 10, megabytes)
+        )
+        print(
+            f"{make.__name__}: {many:,} requests in {long:.1f} s; {many / few:.1f} times the "
+            f"requests take {long / short:.1f} times as long"
+        )
+
+
+def timestamps() -> Iterator[Json]:
+    for number in count():
+        yield _request(
+            [_text(f"Time {number}\n{survey.HANDBOOK * 4}") | MARKER], [_words(number, 30)]
+        )
+
+
+def conversations() -> Iterator[Json]:
+    for number in count():
+        turns = [_words(f"{number} {turn}", 40) for turn in range(39)]
+        for length in range(1, len(turns) + 1, 2):
+            yield _request([_text(survey.HANDBOOK * 3)], turns[:length])
+
+
+def surveys() -> Iterator[Json]:
+    for number in count():
+        answers = {topic: _words(f"{number} {topic}", 2) for topic in survey.TOPICS}
+        yield _request([_text(survey.HANDBOOK) | MARKER], [survey.answers_in_the_blanks(answers)])
+
+
+def _time_explain(requests: Iterator[Json], megabytes: float) -> tuple[int, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        path, lines = Path(folder, "log.jsonl"), 0
+        with path.open("wb") as file:
+            while file.tell() < megabytes * 1e6:
+                lines += 1
+                file.write(
+                    json.dumps({"timestamp": 5 * lines, "request": next(requests)}).encode() + b"\n"
+                )
+        started = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "minitransformer", "explain", path],
+            check=True,
+            capture_output=True,
+        )
+        return lines, time.perf_counter() - started
+
+
+def _request(system: list[Json], turns: list[str]) -> Json:
+    messages = [
+        {"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)
+    ]
+    return {"model": "claude-sonnet-5-5", "system": system, "messages": messages}
+
+
+def _text(words: str) -> Json:
+    return {"type": "text", "text": words}
+
+
+def _words(seed: int | str, length: int) -> str:
+    return " ".join(random.Random(seed).choices(survey.HANDBOOK.split(), k=length))
+
+
+if __name__ == "__main__":
+    run_command(app, "python -m benchmarks.serving")

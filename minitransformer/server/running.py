@@ -1,0 +1,63 @@
+"""Listening on a port: in the foreground for the command, or in a thread for a notebook."""
+
+import ipaddress
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from minitransformer.engine.engine import Engine
+from minitransformer.server.app import Routes
+from minitransformer.server.reporting import Reporter
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port))
+    except (OSError, OverflowError) as error:
+        raise ValueError(f"cannot listen on {host}:{port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, routes: Routes, listener: socket.socket) -> None:
+        host, port = listener.getsockname()
+        if ipaddress.ip_address(host).is_loopback:
+            # A web page could otherwise reach us, through a name of its own that points here.
+            routes.app.add_middleware(TrustedHostMiddleware, allowed_hosts=[host, "localhost"])
+        super().__init__(
+            uvicorn.Config(routes.app, log_level="error", timeout_graceful_shutdown=60)
+        )
+        self.routes, self.listener, self.url = routes, listener, f"http://{host}:{port}"
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.routes.worker.stopping = True  # replies under way end with an error, and promptly
+        await super().shutdown(sockets)
+
+
+class LocalServer(Server):
+    """Serves an engine from a thread, on a free port of this machine, until `stop`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str = "local",
+        *,
+        clock: Callable[[], float] = time.time,
+        log: str | Path | None = None,
+        show: Callable[[str], object] = lambda line: None,
+    ) -> None:
+        super().__init__(Routes(engine, name, Reporter(show, log), clock), listen("127.0.0.1", 0))
+        self._thread = threading.Thread(target=self.run, args=[[self.listener]], daemon=True)
+        self._thread.start()
+        while not self.started and self._thread.is_alive():
+            time.sleep(0.01)
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._thread.join()
