@@ -115,5 +115,5 @@ def test_mistake_gets_its_hint(name, right, wrong, hint):
 
 
 def test_an_unknown_function_is_refused():
-    with pytest.raises(ValueError, match="named one of: .*causal_attention"):
+    with pytest.raises(ValueError, match=r"named one of: .*causal_attention"):
         check(print)

@@ -117,8 +117,8 @@ Three things to see. On a GPU, fixed costs can hide them at the shorter prefixes
   makes it 16 times faster" means nothing without both lengths.
 - The hit's line is not flat. A stored prefix is not free: it is copied, and every new token attends
   to all of it.
-- In the right panel, the gain at 4,000 usually falls short of what we counted in FLOPs. Besides the look-up
-  and the copy, the 200 new tokens are padded to one of the few sizes that are compiled, and
+- In the right panel, the gain at 4,000 usually falls short of what we counted in FLOPs. Besides the
+  look-up and the copy, the 200 new tokens are padded to one of the few sizes that are compiled, and
   every call has a fixed cost.
 
 ## The rest of the reply

@@ -58,7 +58,9 @@ untouched = 200 * price + 500 * output_price
 uncached = 1000 * (8000 * price + untouched)
 cached = 1000 * (8000 * price * (h * r + (1 - h) * w) + untouched)
 
-none, default, *_ = quote(MODEL, Pattern(prefix=8000, fresh=200, output=500, hit_rate=h)).strategies
+none, default, hour = quote(
+    MODEL, Pattern(prefix=8000, fresh=200, output=500, hit_rate=h)
+).strategies
 assert (round(uncached, 2), round(cached, 2)) == (float(none.usd), float(default.usd))
 print(f"${uncached:.2f} becomes ${cached:.2f}: {1 - cached / uncached:.1%} off the bill")
 print(f"and {1 - (h * r + (1 - h) * w):.2%} off the prefix")
@@ -74,6 +76,8 @@ itself? One write and $k$ reads cost $w + k\,r$, against $1 + k$ without a cache
 for name, write in [("5 minutes", w), ("1 hour", w_hour)]:
     k = next(k for k in range(100) if write + k * r < 1 + k)
     print(f"{name}: pays with {k} read(s), at {write + k * r:.2f} against {1 + k}")
+print(f"as a hit rate, the 5-minute cache breaks even at {default.break_even:.1%}", end="")
+print(f", and the 1-hour cache at {hour.break_even:.1%}")
 
 # %% [markdown]
 r"""
@@ -93,7 +97,8 @@ money.cost_against_gap(MODEL, prefix=8000)
 # %% [markdown]
 r"""
 There is the prediction. At 20 minutes the default writes every time and never reads, so the cost
-goes **up** by a quarter. The one-hour cache fits that job. Past an hour nothing beats not caching.
+goes **up** by a quarter. The one-hour cache fits that job. With gaps much over an hour, it is best
+not to cache.
 
 A keep-alive is often called nearly free. Count it:
 """
@@ -225,6 +230,9 @@ for name, arrange in arrangements.items():
 
 # %% [markdown]
 r"""
+A shuffle or a timestamp makes caching cost more than it would to switch it off. Three fixed sets of
+examples cost almost as little as one, since each set is still read again within five minutes.
+
 ## Your own traffic
 
 Here is the calculator for one pattern, and then the same with sliders, which appear when you run

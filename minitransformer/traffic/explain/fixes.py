@@ -143,7 +143,7 @@ class Fixer:
         if misses[0].cause == "reordered" and any(
             block.marker for block in example.blocks[difference.block :]
         ):
-            marks = dict.fromkeys(marks, set())  # the markers are where they should be
+            marks = {number: set() for number in marks}  # the markers are where they should be
         if example.rules.regime == "automatic":
             yield Fix(advice, prompts)
             return
