@@ -14,7 +14,8 @@ if importlib.util.find_spec("minitransformer") is None:
     if not checkout.exists():
         subprocess.run(["git", "clone", "--quiet", REPOSITORY, checkout], check=True)
     # pip keeps the JAX that is already installed, if its version is supported.
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", checkout], check=True)
+    packages = [checkout, "anthropic", "openai", "ipywidgets"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *packages], check=True)
     sys.path.insert(0, str(checkout))  # which also holds the recorded results
 
 from minitransformer.course.notebook import start

@@ -79,6 +79,15 @@ def test_a_checkpoint_loads_straight_onto_the_mesh(tmp_path):
     assert_close(loaded([1, 2, 3]), oracle.run(model, [1, 2, 3])[0])
 
 
+def test_a_cache_on_other_devices_is_refused_and_nothing_is_lost():
+    here, there = (jax.sharding.Mesh(row, ("heads",)) for row in MESH.devices)
+    engine = small_engine(mt.shard(small_model(), here))
+    engine.warm([1, 2, 3])
+    with pytest.raises(ValueError, match="other devices"):
+        engine.store.read(engine.model, [1, 2], mt.empty_cache(engine.model.config, 8, there))
+    assert engine.store.stats().tokens == 3
+
+
 def test_heads_must_divide():
     with pytest.raises(ValueError, match="4 devices cannot share num_kv_heads = 2"):
         mt.load("tiny", mesh=MESH)

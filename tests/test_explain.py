@@ -127,6 +127,24 @@ BROKEN = {
         ),
         *(10, "changed_prefix", "tool_choice", None),
     ),
+    "a note on the last turn that the next turn drops": (
+        lambda n: claude(
+            *turns(n)[:-1], user(f"{turns(n)[-1]['content']}Now: {n}"), system=RULES, **MARKER
+        ),
+        *(10, "changed_prefix", "messages[0].content", len(turns(0)[0]["content"])),
+    ),
+    "other tools each time": (
+        lambda n: asking(n, tools=[TOOLS[0] | {"name": f"tool_{n}"}, TOOLS[1]]),
+        *(10, "changed_prefix", "tools[0]", 15),
+    ),
+    "four users in turn, each named at the top": (
+        lambda n: asking(n, system=[text(f"User {n % 4}.\n{RULES}", "5m")]),
+        *(10, "changed_prefix", "system[0].text", 5),
+    ),
+    "a timestamp that ends a conversation's system text": (
+        lambda n: claude(*turns(n), system=f"{RULES}Time: {n}", **MARKER),
+        *(10, "changed_prefix", "system", len(RULES) + 6),
+    ),
     "the survey": (
         lambda n: claude(
             user(*survey.FORM.filled_in(answers(n), None)), system=[text(RULES, "5m")]
@@ -174,6 +192,10 @@ BROKEN = {
     "no marker on GPT-5.6": (
         lambda n: gpt("gpt-5.6", {"role": "developer", "content": RULES}, question(n)),
         *(10, "no_marker", "messages[0].content", None),
+    ),
+    "explicit mode, and no marker": (
+        lambda n: gpt("gpt-5.6", user(RULES), *turns(n), prompt_cache_options={"mode": "explicit"}),
+        *(10, "no_marker", "messages[1].content", None),
     ),
     "too short": (
         lambda n: asking(n, system=[text(RULES[:3000], "5m")]),
@@ -265,6 +287,33 @@ def test_a_fix_gets_no_credit_for_mending_another_fault():
     assert not any(usage.read for usage in order.usages_after_fix)
 
 
+def test_a_marker_on_text_that_is_always_new():
+    report = report_of(lambda n: claude(user(text(prose(n), "5m"))))
+    (finding,) = report.findings
+    assert (finding.cause, finding.usd_after_fix) == ("changed_prefix", report.uncached_usd)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice", "followed"),
+    [
+        ("no marker in a conversation", "top-level cache_control", HEALTHY["a conversation"]),
+        ("no marker", "on the last block that requests share", asking),
+        ("twenty minutes apart", '"ttl": "1h"', HEALTHY["an hour's lifetime"]),
+    ],
+)
+def test_following_the_advice_costs_what_was_replayed(name, advice, followed):
+    make, gap, *_ = BROKEN[name]
+    (finding,) = report_of(make, gap).findings
+    assert advice in finding.fix
+    assert finding.usd_after_fix == report_of(followed, gap).usd
+
+
+def test_a_request_that_got_an_error_is_counted_and_is_not_broken():
+    failed = json.dumps({"request": asking(0), "response": {"error": {"type": "rate_limit_error"}}})
+    log = parse_log("\n".join([*lines_of([asking(0)]), failed]))
+    assert (len(log.requests), log.failed, log.repeats, log.broken) == (1, 1, 0, [])
+
+
 def test_where_no_lifetime_helps_the_fix_is_not_to_cache():
     report = report_of(asking, gap=7200)
     assert report.findings[0].fix.startswith("Stop caching")
@@ -351,7 +400,7 @@ def test_broken_lines_are_named_and_counted():
     ]
     report = explain(parse_log("\n".join([*lines_of([asking(0)]), "", *bad])))
     assert [number for number, _ in report.log.broken] == [3, 4, 5, 6, 7]
-    assert "5 lines could not be used" in as_text(report)
+    assert "5 lines that could not be used" in as_text(report)
     for content, message in [
         ("", "no usable requests"),
         ("[{}, \n{", "broken at line 2"),

@@ -153,6 +153,14 @@ def test_blocks_round_a_hit_down_and_a_radix_tree_does_not():
         assert index.peek([*range(10), 99, 99, 99]) == reused
 
 
+def test_branches_are_listed_in_the_order_that_they_came(new_index):
+    index = new_index()
+    for token in (5, 3, 4):
+        index.insert([token] * 2, range(2), now=0)
+    index.match([5, 5], now=0)
+    assert [run.tokens[0] for run in index.runs() if run.depth == 0] == [5, 3, 4]
+
+
 def test_insert_needs_a_handle_per_new_token(new_index):
     with pytest.raises(ValueError, match="2 new tokens came with 1 handles"):
         new_index().insert([1, 2], [0], now=0)

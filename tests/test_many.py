@@ -131,6 +131,9 @@ def test_warm_fills_the_store_ahead_of_traffic():
         ("one text", {}, "list of prompts"),
         ([P, []], {}, "prompt 1: the prompt is empty"),
         ([P], {"order": "random"}, "order must be"),
+        ([], {"temprature": 1}, "no option 'temprature'"),
+        ([], {"temperature": np.float32("inf")}, "temperature"),
+        ([P], {"use_cache": "no"}, "use_cache"),
         ([P], {"batch_size": 0}, "batch_size"),
         ([P], {"namespace": ["a", "b"]}, "1 prompts came with 2 namespaces"),
     ],
@@ -202,7 +205,7 @@ def test_the_store_is_drawn_with_its_text_as_text():
         "│  │  ├─ 'at' (2)",
         "│  │  └─ 'ow' (2)",
         "│  └─ 'dog' (3)",
-        "└─ '<b>\\x1b' (4, held)",
+        "└─ '<b>\\x1b' (4, pinned)",
         "namespace 'team'",
         f"└─ '{'x' * 28} … {'x' * 28}' (100)",
     ]

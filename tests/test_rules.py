@@ -185,6 +185,7 @@ def test_what_a_change_loses(api):
         (claude(system=[text("", "5m")]), "empty text"),
         (claude(user(text("a", "1h")), **MARKER), "differs from the top-level"),
         (claude(system=[text("a", "2h")]), "must be one of 5m, 1h"),
+        (claude(user("a") | MARKER), "not on a message"),
         (gpt("gpt-4o", user(text("a") | BREAKPOINT)), "GPT-5.6 or later"),
         (gpt("gpt-4o", user("a"), prompt_cache_retention="24h"), "must be one of in_memory"),
     ],

@@ -11,12 +11,13 @@ In this lesson you build the two structures that real servers use, and then size
 traffic. Allow 30 minutes. Nothing is downloaded.
 
 **Predict first.** Three customers, A, B and C, each start every prompt with long instructions of
-their own. They take turns: A, B, C, A, B, C. The cache has room for the instructions of two. Once
-it is warm, what share of the requests hit?
+their own. They take turns: A, B, C, A, B, C. The cache has room for the instructions of two. After
+each has had one turn, what share of the requests hit?
 """
 
 # %%
 import hashlib
+import itertools
 from dataclasses import replace
 
 import minitransformer as mt
@@ -66,7 +67,8 @@ print("tokens reused:", by_hand)
 r"""
 Most nodes have just one child. A **radix tree** joins each such run into one node, and splits a
 node when a new prompt leaves it part-way. SGLang caches like this, and so does our store. Watch it
-grow. The number after each piece of text is its length in tokens.
+grow. The number after each piece of text is its length in tokens. `max_new_tokens=0` reads and
+stores a prompt, and writes no reply.
 """
 
 # %%
@@ -142,8 +144,9 @@ give the store a clock that we can move, and a TTL of 300 seconds.
 now = 0
 engine = new_engine(ttl=300, clock=lambda: now)
 hits = []
-for now, customer in [(0, "A"), (1, "B"), (299, "A"), (598, "A"), (899, "A")]:
-    hits.append(engine.generate(prompts[0], 0, namespace=customer).cached_tokens)
+for seconds, customer in [(0, "A"), (1, "B"), (299, "A"), (598, "A"), (899, "A")]:
+    now = seconds  # which is what the store's clock returns
+    hits.append(engine.generate(prompts[0], max_new_tokens=0, namespace=customer).cached_tokens)
     print(f"at {now:3} s, {customer} reuses {hits[-1]}")
 assert hits == [0, 0, 23, 23, 0]  # of 24: the last token is always run, to get its logits
 
@@ -153,7 +156,7 @@ At 598 seconds the entry is nearly ten minutes old and still alive, because it w
 
 **While there is room.** A full store drops the *least recently used* tokens (LRU). Within one
 prompt it drops the tail first: a head is of use without its tail, but a tail without its head can
-never be found. This store has room for 30 tokens.
+never be found. This store has room for 30 tokens, and `warm` stores a prefix.
 """
 
 # %%
@@ -188,9 +191,10 @@ request_bars(panels)
 # %% [markdown]
 r"""
 Not two in three: **none**. When C arrives, the least recently used is A, which is needed next. A
-then evicts B, and B evicts C. This is called *thrashing*. Served as AAABBBCCC, the same requests
-on the same memory compute each prefix once. The price is fairness, since C1 now waits behind
-requests that came after it. With several servers, the same cure is to send each customer to one.
+then evicts B, and B evicts C. This is called *thrashing*. On the right the rows are still in order
+of arrival, but they were served as AAABBBCCC. That way, the same requests on the same memory
+compute each prefix once. The price is fairness, since C1 now waits behind requests that came after
+it. With several servers, the same cure is to send each customer to one.
 
 ## How much memory is enough?
 
@@ -210,13 +214,14 @@ Picture(figure, "Hit rate against the store's capacity, for three lifetimes")
 
 # %% [markdown]
 r"""
-The horizontal axis is logarithmic: each further gain costs three times the memory. And past some
+The horizontal axis is logarithmic: each step to the right is three times the memory. And past some
 size, the TTL is what forgets, so that more memory buys nothing. To draw this for your own traffic,
 use [`minitransformer replay`](../docs/serving.md).
 
-That memory has other uses. Every running request needs KV of its own, so what the store holds is
-taken from them. And a second model cannot use the first one's KV: two models that share a budget
-store the same documents twice, and push each other out.
+The largest of these stores would not even fit on one accelerator, and that memory has other uses.
+Every running request needs KV of its own, so what the store holds is taken from them. And a second
+model cannot use the first one's KV: two models that share a budget store the same documents twice,
+and push each other out.
 """
 
 # %%
@@ -225,8 +230,10 @@ for capacity in (0, 100_000, 300_000):
     running = (free_bytes / bytes_per_token - capacity) // 8000
     print(f"a store of {capacity:7,} tokens leaves room for {running:.0f} requests of 8,000 tokens")
 
-# Every other request goes to a second model. A first id that names the model keeps them apart.
-tagged = [replace(each, ids=[-1 - n % 2, *each.ids]) for n, each in enumerate(traffic.arrivals)]
+# A trace is a list of arrivals, each with its token ids. Send every other one to a second model:
+# a first id that stands for the model keeps the two apart, as the store does.
+model_ids = itertools.cycle([-1, -2])
+tagged = [replace(each, ids=[next(model_ids), *each.ids]) for each in traffic.arrivals]
 one, two = (replay(trace, 100_000) for trace in (traffic, replace(traffic, arrivals=tagged)))
 print(f"on 100,000 tokens, one model reuses {one.hit_rate:.0%}, and two reuse {two.hit_rate:.0%}")
 assert two.hit_rate < one.hit_rate
@@ -255,7 +262,8 @@ check(match)
 r"""
 `insert` returns the table as it is after a request. All of the prompt's full blocks are now the
 most recently used, whether they were stored already or not, and in an order that will evict its
-tail before its head. Then names are dropped from the front, until at most `capacity` are left.
+tail before its head. Then names are dropped from the front, until at most `capacity` blocks are
+left. In blocks of 1, `[5, 6]` turns the table `[(5,), (9,)]` into `[(9,), (5, 6), (5,)]`.
 """
 
 

@@ -11,8 +11,9 @@ called its keys and values, or *KV*. A prompt cache keeps the KV, not the answer
 depends on every token before it, so it can be reused only within an identical **prefix**.
 
 **Predict first.** A library sends a model the same instructions and the same six-question survey
-for each member, with that member's answers. Which gets reads: (a) each answer in its blank, with a
-cache marker at the end; (b) the answers moved to the bottom, with no marker; (c) both; (d) neither?
+for each member, with that member's answers. One program leaves each answer in its blank, and puts a
+cache marker at the end. Another moves the answers to the bottom, and has no marker. Which of the
+two gets reads?
 """
 
 # %% [markdown]
@@ -151,7 +152,7 @@ request_bars(panels)
 
 # %% [markdown]
 r"""
-The answer is (d). A marker after text that changes writes an entry that nobody asks for again, so
+Neither does. A marker after text that changes writes an entry that nobody asks for again, so
 the left panel costs a quarter *more* than the middle one. Reordering alone caches nothing. It takes
 both: **fixed text first, and a marker where it ends**. The model does see a different prompt now,
 so check that its replies are still good.
@@ -278,7 +279,7 @@ def broken_request(answers, time, tools):
 
 
 log = []
-for n in range(20):
+for n in range(60):
     answers = survey.ANSWERS["Bo"] | {"Email": f"{n}@example.org"}
     request = broken_request(answers, f"minute {8 * n}", random.Random(n).sample(survey.TOOLS, 2))
     log.append({"timestamp": 480 * n, "request": request})
@@ -286,9 +287,10 @@ print(as_text(explain(parse_log(json.dumps(log)))))
 
 # %% [markdown]
 r"""
-One fault can hide another, so mend what you can see and look again. Copy the function below, and
-change it until 90% of its tokens are read. The model must still be given the tools, the handbook,
-the questions, the answers and the time. `fixed_first` takes `marker="5m"` or `"1h"`.
+One fault can hide another, so mend what you can see and look again: `check` runs `explain` on your
+requests. (Two tools have only two orders, so their shuffling shows as one miss.) Copy the function
+below, and change it until 90% of its tokens are read. The model must still be given the tools, the
+handbook, the questions, the answers and the time. `fixed_first` takes `marker="5m"` or `"1h"`.
 """
 
 

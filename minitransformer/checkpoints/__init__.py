@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints: their files, configs, weights, tokenizers and chat templates."""
+"""Hugging Face checkpoints: files, configs, weights, tokenizers, templates. Start at `loading`."""

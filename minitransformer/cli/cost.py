@@ -9,7 +9,7 @@ from minitransformer.providers.fields import Json
 from minitransformer.providers.models import AS_OF
 from minitransformer.providers.prices import SOURCE
 from minitransformer.traffic.calculator import Pattern, Quote, quote, quote_own_prices
-from minitransformer.traffic.units import show_dollars, show_seconds
+from minitransformer.traffic.units import counted, show_dollars, show_seconds
 
 
 def run_cost(
@@ -31,12 +31,23 @@ def run_cost(
         rows = [_as_json(each) | {"prices": source} for each in quotes]
         print(json.dumps(rows if len(rows) > 1 else rows[0], indent=1))
         return
+    output.print(f"{_describe(pattern)}\n")
     for each in quotes:
         _print_quote(each, pattern)
     if len(quotes) > 1:
         best = min(quotes, key=lambda each: each.cheapest.usd)
         output.print(f"Cheapest of all: {best.model}, {best.cheapest.name}.", style="bold")
     output.print(f"Prices: {source}. Rules as of {AS_OF}.")
+
+
+def _describe(pattern: Pattern) -> str:
+    if pattern.every is None:
+        timing = f"of which {pattern.hit_rate:.1%} hit"
+    else:
+        how = {"fixed": "one", "random": "on average one", "bursts": f"{pattern.burst:,} at a time"}
+        timing = f"{how[pattern.gaps]} every {show_seconds(pattern.every)}"
+    sizes = f"{pattern.prefix:,} shared + {pattern.fresh:,} fresh tokens in, {pattern.output:,} out"
+    return f"{counted(pattern.requests, 'request')}, {timing}: {sizes}"
 
 
 def _as_json(quote: Quote) -> Json:
@@ -61,7 +72,7 @@ def _as_json(quote: Quote) -> Json:
 def _print_quote(quote: Quote, pattern: Pattern) -> None:
     rates, uncached = quote.rates, quote.strategies[0].usd
     writes = ", ".join(f"{show_seconds(life)} write ${_trim(x)}" for life, x in rates.write.items())
-    output.print(printable(f"{quote.model}, {pattern.requests:,} requests"), style="bold")
+    output.print(printable(quote.model), style="bold")
     output.print(
         f"Per million tokens: input ${_trim(rates.plain)}, output ${_trim(rates.output)}, "
         f"read ${_trim(rates.read)}, {writes}"

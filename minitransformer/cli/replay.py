@@ -1,6 +1,7 @@
 """The `replay` command."""
 
 import json
+import os
 from dataclasses import asdict, replace
 from datetime import datetime
 from itertools import product
@@ -18,11 +19,11 @@ NO_LIMIT = ("unlimited", "none")
 
 
 def load_trace(source: str, tokens_per_id: int, requests: int, seed: int) -> Trace:
-    if source == "-" or Path(source).exists():
-        return read_trace(source, tokens_per_id)
-    if source not in WORKLOADS:
+    if source in WORKLOADS and not os.path.isfile(source):
+        return workload(source, requests, seed)
+    if source != "-" and not os.path.exists(source):
         raise ValueError(f"{source} is neither a file nor a workload: {', '.join(WORKLOADS)}")
-    return workload(source, requests, seed)
+    return read_trace(source, tokens_per_id)
 
 
 def model_config(name: str, dtype: str) -> Config:
@@ -43,6 +44,8 @@ def run_replay(
     as_json: bool,
     plot: Path | None,
 ) -> None:
+    if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not os.path.isdir(plot.parent)):
+        raise ValueError(f"--plot must be a .png, .svg or .pdf in a folder that exists, not {plot}")
     sizes = [None if text in NO_LIMIT else parse_tokens(text) for text in capacities]
     lifetimes = [None if text in NO_LIMIT else parse_seconds(text) for text in ttls]
     outcomes = [replay(trace, size, ttl, index) for ttl, size in product(lifetimes, sizes)]

@@ -1,1 +1,5 @@
-"""Serving a request: look up its prefix, prefill the rest, sample, decode and store."""
+"""Serving a request: look up its prefix, prefill the rest, sample, decode and store.
+
+Start at `Engine._run` in `engine`. A `request` keeps the reply so far, with `sampling` and `text`.
+`scheduler` and `batch` are for `generate_many`.
+"""

@@ -9,7 +9,6 @@ from minitransformer.engine.scheduler import Job, best_to_share_with
 from minitransformer.model.batch import decode_batch
 from minitransformer.model.cache import NOWHERE, KVCache
 from minitransformer.model.transformer import Transformer
-from minitransformer.model.tuning import tuning
 from minitransformer.store.pool import copy_slots
 
 
@@ -17,7 +16,6 @@ class Batch:
     """Sequences are added as rows, and then stepped together. Consumes the cache passed in."""
 
     def __init__(self, model: Transformer, cache: KVCache, rows: int) -> None:
-        rows = next((size for size in tuning().batch_sizes if size >= rows), rows)
         self.model, self.cache = model, cache.with_length(0)
         self.visible = np.zeros((rows, cache.capacity), bool)
         self.jobs: list[Job] = []

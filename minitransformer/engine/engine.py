@@ -111,9 +111,12 @@ class Engine:
         for members in scheduler.batches(jobs, batch_size, self.capacity):
             if len(members) == 1 or max_new_tokens < 2:  # nothing to decode together
                 for job in members:
-                    deque(self._run(requests[job.number]), maxlen=0)
+                    list(self._run(requests[job.number]))
             else:
-                batch = Batch(_snapshot(self.model), batch_cache or self._new_cache(), len(members))
+                rows = min(
+                    size for size in (*tuning().batch_sizes, batch_size) if size >= len(members)
+                )
+                batch = Batch(_snapshot(self.model), batch_cache or self._new_cache(), rows)
                 self._run_together(batch, members, [requests[job.number] for job in members])
                 batch_cache = batch.cache
         return [request.reply() for request in requests]
@@ -121,13 +124,14 @@ class Engine:
     def warm(self, prefix: Prompt, *, namespace: str = "") -> int:
         """Store a prefix ahead of the traffic that needs it. Returns how many tokens are stored."""
         request = self._request(prefix, 0, namespace=namespace)
-        deque(self._run(request), maxlen=0)
+        list(self._run(request))
         return self.store.peek(self.model, request.prompt, namespace=namespace)
 
     def warm_up(self, *, batches: bool = True) -> None:
         """Compile every shape now, so that no request has to. Stores nothing.
 
-        `batches=False` leaves out what only `generate_many` needs.
+        `batches=False` leaves out what only `generate_many` needs. A `batch_size` above the default
+        still compiles, when first used.
         """
         cache = self.store.warm_up(self.model, self._take_cache())
         cache = compile_steps(self.model, cache.with_length(0))
@@ -142,15 +146,16 @@ class Engine:
     def _run(self, request: Request) -> Generator[str, None, Reply]:
         """One request. It holds no lock between pieces, so dropping it harms nothing."""
         model = _snapshot(self.model)
-        token, cache = self._prefill(model, request, self._take_cache())
+        next_token, cache = self._prefill(model, request, self._take_cache())
         while request.stop_reason is None:
-            current = token
-            if len(request.tokens) + 1 < request.limit:
+            token = next_token  # still on the device, and perhaps still being computed
+            may_have_a_successor = len(request.tokens) + 1 < request.limit
+            if may_have_a_successor:
                 # JAX returns at once, so the device runs the next step while Python deals with
                 # this token. If this one ends the reply, that step is wasted.
                 logits, cache = forward_in_place(model, token, 1, cache)
-                token = request.sample(logits)
-            yield request.add(fetch(current))
+                next_token = request.sample(logits)
+            yield request.add(fetch(token))
         if len(request.tokens) > 1:
             self._store(model, request, cache)
         self._spare_cache.append(cache)
@@ -205,15 +210,16 @@ class Engine:
                 f"{len(prompt_ids):,} tokens do not fit the engine's capacity of "
                 f"{self.capacity:,}: shorten the prompt or raise `capacity`"
             )
-        # The last new token is sampled but never run, so it needs no slot.
+        # The last new token needs no slot.
         limit = min(max_new_tokens, self.capacity - len(prompt_ids) + 1)
-        return Request(prompt_ids, limit, Options(**options), self.tokenizer)
+        return Request(prompt_ids, limit, Options.named(**options), self.tokenizer)
 
     def _requests(
         self, prompts: Any, namespace: Any, max_new_tokens: int, options: dict[str, Any]
     ) -> list[Request]:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise ValueError("prompts must be a list of prompts; for just one, use `generate`")
+        self._request([0], max_new_tokens, **options)  # a bad option is no one prompt's fault
         prompts = list(prompts)
         namespaces = (
             namespace if isinstance(namespace, list | tuple) else [namespace] * len(prompts)

@@ -1,7 +1,8 @@
 """One request: what was asked, and the reply so far. It never touches a cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Int
@@ -29,9 +30,17 @@ class Options:
 
     def __post_init__(self) -> None:
         check_type("namespace", self.namespace, str)
+        check_type("use_cache", self.use_cache, bool)
         for name in ("max_reused", "max_stored"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), minimum=0)
+
+    @classmethod
+    def named(cls, **options: Any) -> "Options":
+        known = [each.name for each in fields(cls)]
+        if unknown := [name for name in options if name not in known]:
+            raise ValueError(f"there is no option {unknown[0]!r}; there are {', '.join(known)}")
+        return cls(**options)
 
 
 class Request:

@@ -6,14 +6,13 @@ query. A head does this once; a layer has several. Queries come grouped by the k
 they share, so keys and values are never repeated.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from minitransformer.model.tuning import tuning
-
-# For each query: its highest score so far, and the softmax's numerator and denominator.
-Sums = tuple[Float[Array, "K G T 1"], Float[Array, "K G T H"], Float[Array, "K G T 1"]]
 
 
 def causal_attention(
@@ -22,7 +21,7 @@ def causal_attention(
     """softmax(queries · keysᵀ / √H) · values, with the future masked. Holds T x T scores."""
     positions = jnp.arange(queries.shape[2])
     weights = jax.nn.softmax(causal_scores(queries, keys, positions, positions), axis=-1)
-    return _weighted_sum(weights, values).astype(queries.dtype)
+    return jnp.einsum("KGTS,KSH->KGTH", weights, values).astype(queries.dtype)
 
 
 def causal_scores(
@@ -43,17 +42,10 @@ def raw_scores(
     return jnp.einsum("KGTH,KSH->KGTS", queries, keys, preferred_element_type=jnp.float32)
 
 
-def _weighted_sum(
-    weights: Float[Array, "K G T S"], values: Float[Array, "K S H"]
-) -> Float[Array, "K G T H"]:
-    (_, groups, rows, _), head_width = weights.shape, values.shape[-1]
-    # XLA rounds a small or ragged product another way, so the answer would depend on T. A prefill
-    # is therefore padded to 64 queries and a multiple of 16 columns, which most already have.
-    extra_rows = max(-(-64 // groups) - rows, 0) if rows > 1 else 0
-    weights = jnp.pad(weights.astype(values.dtype), ((0, 0), (0, 0), (0, extra_rows), (0, 0)))
-    values = jnp.pad(values, ((0, 0), (0, 0), (0, -head_width % 16)))
-    total = jnp.einsum("KGTS,KSH->KGTH", weights, values, preferred_element_type=jnp.float32)
-    return total[:, :, :rows, :head_width]
+# A softmax's weighted average is a numerator over a denominator, and both are sums over the keys.
+# So they can be built up a tile of keys at a time: the "online softmax". For each query it keeps
+# the highest score so far, the numerator and the denominator.
+Sums = tuple[Float[Array, "K G T 1"], Float[Array, "K G T H"], Float[Array, "K G T 1"]]
 
 
 def tiled_attention(
@@ -90,6 +82,7 @@ def tiled_attention(
 
 
 def empty_softmax(queries: Float[Array, "K G T H"]) -> Sums:
+    """The peak starts low but finite, lest a wholly masked tile give -inf minus -inf."""
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     return zeros + jnp.finfo(jnp.float32).min, jnp.zeros(queries.shape, jnp.float32), zeros
 
@@ -97,7 +90,7 @@ def empty_softmax(queries: Float[Array, "K G T H"]) -> Sums:
 def add_to_softmax(
     sums: Sums, scores: Float[Array, "K G T S"], values: Float[Array, "K S H"]
 ) -> Sums:
-    """The "online softmax": one sum of exponentials over another, both built up in parts."""
+    """The sums, with one more tile of keys in them."""
     peak, numerator, denominator = sums
     # Exponentials are taken relative to the highest score so far, lest they overflow.
     # When that peak rises, what was summed before shrinks to match.
@@ -105,8 +98,8 @@ def add_to_softmax(
     shrink = jnp.exp(peak - new_peak)
     weights = jnp.exp(scores - new_peak)
     numerator = numerator * shrink + _weighted_sum(weights, values)
-    # The `where` changes no value. It stops XLA from fusing this multiply and add into one
-    # rounding, which it would do for some chunk sizes and not for others.
+    # The `where` changes no value, and is only for bit-identity. It stops XLA from fusing this
+    # multiply and add into one rounding, which it would do for some chunk sizes and not for others.
     denominator = jnp.where(shrink > 0, denominator * shrink, 0)
     return new_peak, numerator, denominator + weights.sum(axis=-1, keepdims=True)
 
@@ -123,3 +116,19 @@ def read_tile(buffer: Shaped[Array, "_ S ..."], tile: Array, size: int) -> Array
         return last
     whole = jax.lax.dynamic_slice_in_dim(buffer, tile * size, size, axis=1)
     return jnp.where(tile < whole_tiles, whole, last)
+
+
+def _weighted_sum(
+    weights: Float[Array, "K G T S"], values: Float[Array, "K S H"]
+) -> Float[Array, "K G T H"]:
+    """weights · values. The padding is only for bit-identity: skip it on a first reading.
+
+    XLA rounds a small or ragged product another way, so the answer would depend on T. A prefill is
+    therefore padded to 64 queries and a multiple of 16 columns, which most already have.
+    """
+    (_, groups, rows, _), head_width = weights.shape, values.shape[-1]
+    extra_rows = max(math.ceil(64 / groups) - rows, 0) if rows > 1 else 0
+    weights = jnp.pad(weights.astype(values.dtype), ((0, 0), (0, 0), (0, extra_rows), (0, 0)))
+    values = jnp.pad(values, ((0, 0), (0, 0), (0, -head_width % 16)))
+    total = jnp.einsum("KGTS,KSH->KGTH", weights, values, preferred_element_type=jnp.float32)
+    return total[:, :, :rows, :head_width]

@@ -49,7 +49,7 @@ class KVCache:
 
     def truncated(self, length: int | Int[Array, ""]) -> "KVCache":
         """The cache of the first `length` tokens. To forget the others, nothing need be erased."""
-        check_integer("length", np.asarray(length)[()], minimum=0)
+        check_integer("length", np.asarray(length).tolist(), minimum=0)  # it may be a JAX scalar
         if int(length) > min(int(self.length), self.capacity):
             raise ValueError(f"a cache of {int(self.length):,} tokens cannot be cut to {length}")
         return self.with_length(int(length))

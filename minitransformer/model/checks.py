@@ -1,6 +1,6 @@
 """Argument checks. JAX clamps a bad index where NumPy would raise, so we look first."""
 
-import sys
+import math
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,8 +19,10 @@ def check_integer(name: str, value: Any, minimum: int) -> None:
 
 
 def check_number(name: str, value: Any, *, allow_zero: bool = False) -> None:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    is_number = is_number and abs(value) <= sys.float_info.max  # not NaN, nor a huge integer
+    try:
+        is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:  # an integer too large for a float
+        is_number = False
     if not is_number or value < 0 or (value == 0 and not allow_zero):
         bound = "of at least 0" if allow_zero else "above 0"
         raise ValueError(f"{name} must be a finite number {bound}, not {value!r}")
@@ -35,7 +37,7 @@ def check_token_array(tokens: Any) -> None:
     if tokens.ndim != 1:
         raise ValueError(
             f"expected one flat sequence of token ids, not shape {tokens.shape}; "
-            "use jax.vmap for a batch"
+            "for several prompts, give `generate_many` a list of them, or use jax.vmap"
         )
     if tokens.size == 0:
         raise ValueError("the prompt is empty: at least one token is needed")

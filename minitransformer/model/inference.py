@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from minitransformer.model.attention import tiled_attention
 from minitransformer.model.cache import NOWHERE, KVCache, check_cache, write_slots
+from minitransformer.model.checks import check_type
 from minitransformer.model.transformer import Block, Tokens, Transformer, checked_tokens, is_traced
 from minitransformer.model.tuning import tuning
 
@@ -98,6 +99,7 @@ def _room(model: Transformer, cache: KVCache) -> int:
 
 
 def _checked_to_fit(model: Transformer, tokens: Any, cache: KVCache) -> Any:
+    check_type("model", model, Transformer)
     check_cache(cache, model.config)
     ids = checked_tokens(tokens, model.config)
     if not is_traced(cache.length) and int(cache.length) + len(ids) > _room(model, cache):

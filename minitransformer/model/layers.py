@@ -47,7 +47,7 @@ class Norm(nnx.Module):
 
 
 def _row_mean(x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
-    """x.mean(-1), as a product. XLA's own mean adds in another order when there are few rows."""
+    """x.mean(-1), only for bit-identity: XLA's own adds in another order for few rows."""
     ones = jnp.ones((2, x.shape[-1]))  # two rows, or XLA turns the product back into a sum
     return jnp.einsum("...I,OI->...O", x, ones, precision="highest")[..., :1] / x.shape[-1]
 

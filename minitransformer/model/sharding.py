@@ -40,6 +40,7 @@ def parameters(model: Transformer) -> list[tuple[Sequence[object], nnx.Param]]:
 def head_mesh(mesh: Mesh, config: Config) -> Mesh:
     """The same devices along one axis, on which XLA is free to choose how results are split."""
     check_type("mesh", mesh, Mesh)
+    check_type("config", config, Config)
     for name in ("num_kv_heads", "mlp_width"):
         if getattr(config, name) % mesh.size:
             raise ValueError(

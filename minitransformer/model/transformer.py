@@ -54,6 +54,7 @@ class Block(nnx.Module):
         if config.family == "llama":
             queries = rotate(queries, positions, config.rope_base)
             keys = rotate(keys, positions, config.rope_base)
+        # The query heads, in groups of G that share a key/value head.
         return queries.reshape(config.num_kv_heads, -1, len(x), config.head_width), keys, values
 
     def after_attention(
@@ -81,7 +82,7 @@ class Transformer(nnx.Module):
         self.unembedding = None if config.tied_embeddings else table(config.vocab_size)
 
     def __call__(self, tokens: Tokens) -> Float[Array, "T V"]:
-        """For every position, the logits of the token that follows it."""
+        """For every position, the logits (scores before a softmax) of the token that follows."""
         ids = checked_tokens(tokens, self.config)
         positions = jnp.arange(len(ids))
         x = self.embed(jnp.asarray(ids), positions)

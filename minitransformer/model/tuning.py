@@ -18,7 +18,7 @@ class Tuning:
     chunk_sizes: tuple[int, ...]
     copy_size: int  # tokens copied at a time, to and from the store
     slab_bytes: int  # memory that the store takes at a time
-    batch_sizes: tuple[int, ...]  # `generate_many` pads a batch to one of these
+    batch_sizes: tuple[int, ...]  # `generate_many` pads a batch up to one of these
 
 
 CPU = Tuning(

@@ -27,6 +27,8 @@ def parse(body: Json, rules: Rules) -> Prompt:
         raise ValueError("messages: at least one is required")
     for path, message in objects(body, "messages"):
         role = choice(message, "role", _ROLES, path, REQUIRED)
+        if message.get("cache_control"):
+            raise ValueError(f"{path}.cache_control: it goes on a content block, not on a message")
         if not (content := list(_content(message, "content", path, "messages", role))):
             raise ValueError(f"{path}.content: must not be empty")
         blocks += content
@@ -75,7 +77,9 @@ def _plain_result(result: Json, at: str, marker: int | None) -> tuple[Json, int 
 
 
 def _marker(item: Json, at: str) -> int | None:
-    if "cache_control" not in item or item["cache_control"] is None:
+    if "cacheControl" in item:
+        raise ValueError(f"{at}.cacheControl: the API's name for it is cache_control".lstrip("."))
+    if item.get("cache_control") is None:
         return None
     control, at = field(item, "cache_control", dict, at=at), f"{at}.cache_control".lstrip(".")
     choice(control, "type", {"ephemeral": None}, at, REQUIRED)

@@ -54,7 +54,7 @@ _TABLE = {
     _GPT_5: """
         gpt-5 gpt-5-2025-08-07 gpt-5-mini gpt-5-mini-2025-08-07 gpt-5-nano gpt-5.1
         gpt-5.1-2025-11-13 gpt-5.2 gpt-5.2-2025-12-11 gpt-5.4 gpt-5.4-mini gpt-5.4-nano""",
-    Rules("automatic", 1024, (DAY,), step=2048): "gpt-5.5 gpt-5.5-2026-04-23",
+    Rules("automatic", 2048, (DAY,), step=2048): "gpt-5.5 gpt-5.5-2026-04-23",
     Rules("marked", 1024, (MINUTES_30, HOURS_12)): """
         gpt-5.6 gpt-5.6-sol gpt-5.6-terra gpt-5.6-luna gpt-6-astra gpt-6-sol gpt-6-luna
         gpt-6.1-sol gpt-6.1-terra gpt-6.2-sol gpt-6.2-astra gpt-6.3-astra""",

@@ -72,7 +72,8 @@ class Routes:
 
     def no_such_route(self, request: Request, error: Any) -> Response:
         api = anthropic_api if "anthropic-version" in request.headers else openai_api
-        hint = "OpenAI's base URL ends in /v1, and Anthropic's does not"
+        hint = f"This server has only {anthropic_api.PATH}, {openai_api.PATH} and a few more"
+        hint += ". Check the base URL: OpenAI's ends in /v1, and Anthropic's does not"
         return _json(*self.refusal(api, Refusal(error.status_code, f"{error.detail}. {hint}")))
 
     def refusal(self, api: ModuleType, error: Exception) -> tuple[Json, int]:

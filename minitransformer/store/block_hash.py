@@ -9,6 +9,7 @@ it. So the name stands for the whole prefix, and one flat dictionary does the wo
 A collision would hand one prompt another's KV, so the hash is a cryptographic one.
 """
 
+import itertools
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,13 +25,14 @@ from minitransformer.store.index import Match, PrefixIndex, Run, Scope
 class Block:
     name: bytes
     handles: Sequence[int]
-    # These four are kept only so that the table can be drawn.
+    # For drawing the table only:
     scope: Scope
     tokens: Sequence[int]
     parent: bytes | None
-    created: float
+    serial: int
+    # For forgetting:
     last_used: float = 0.0
-    references: int = 0  # how many users need it to stay
+    references: int = 0  # vLLM's name for pins: how many users need it to stay
 
 
 class BlockHashIndex(PrefixIndex):
@@ -42,7 +44,7 @@ class BlockHashIndex(PrefixIndex):
         super().__init__()
 
     def clear(self) -> None:
-        self.num_tokens = 0
+        self.num_tokens, self._serials = 0, itertools.count()
         self._blocks: OrderedDict[bytes, Block] = OrderedDict()  # least recently used first
 
     def peek(self, tokens: Sequence[int], scope: Scope = None) -> int:
@@ -64,7 +66,7 @@ class BlockHashIndex(PrefixIndex):
             part = slice(number * size, (number + 1) * size)
             parent = blocks[-1].name if blocks else None
             self._blocks[name] = Block(
-                name, new_handles[part], scope, new_tokens[part], parent, now
+                name, new_handles[part], scope, new_tokens[part], parent, next(self._serials)
             )
             blocks.append(self._blocks[name])
         self.num_tokens += len(new_handles)
@@ -86,7 +88,7 @@ class BlockHashIndex(PrefixIndex):
 
     def runs(self) -> Iterator[Run]:
         children = defaultdict(list)
-        for block in sorted(self._blocks.values(), key=lambda block: -block.created):
+        for block in sorted(self._blocks.values(), key=lambda block: -block.serial):
             children[block.parent].append(block)
         waiting = [(block, 0) for block in children[None]]
         while waiting:

@@ -54,12 +54,14 @@ class StoreDrawing:
             else:
                 corner, below = ("└─ ", "   ") if number == siblings[-1] else ("├─ ", "│  ")
             margin_below[number] = (margin + below)[: 3 * MOST_INDENTS]
-            held = ", held" if run.pins else ""
+            held = ", pinned" if run.pins else ""
             lines.append(f"{margin}{corner}{self._text(run)} ({len(run.tokens):,}{held})")
         return lines
 
     def _text(self, run: Run) -> str:
         text, half = self.spell(run.tokens), MOST_CHARACTERS // 2
+        if "\ufffd" in text:  # it starts or ends within a character, so show its first id too
+            text = f"[{run.tokens[0]}] {text}"
         # repr spells out control characters, so that a prompt cannot command the terminal.
         return repr(text if len(text) <= MOST_CHARACTERS else f"{text[:half]} … {text[-half:]}")
 

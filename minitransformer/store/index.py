@@ -68,7 +68,7 @@ class PrefixIndex(ABC):
 
     @abstractmethod
     def evict(self, count: int) -> list[int]:
-        """Forget `count` tokens, least recently used and tail first; return their handles."""
+        """Forget `count` tokens (in whole blocks), oldest and tail first; return their handles."""
 
     @abstractmethod
     def expire(self, used_before: float) -> list[int]:

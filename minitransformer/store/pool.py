@@ -27,6 +27,7 @@ class SlotPool:
     """
 
     def __init__(self, config: Config, max_bytes: int, mesh: Mesh | None) -> None:
+        """`mesh` is None unless the model is spread over several devices."""
         most_slots = max_bytes // config.kv_bytes_per_token
         num_slabs = -(-max_bytes // tuning().slab_bytes)
         self.config, self.mesh = config, mesh

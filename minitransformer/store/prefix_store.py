@@ -104,8 +104,9 @@ class PrefixStore:
         ids, scope = _key(model, tokens, namespace)
         pool = self._pool_for(model, cache)
         at = range(len(ids)) if at is None else at[: len(ids)]
-        in_use = range(int(cache.length) if int(cache.length) <= cache.capacity else 0)
-        if len(at) < len(ids) or (ids and not (min(at) in in_use and max(at) in in_use)):
+        has_overflowed = int(cache.length) > cache.capacity
+        are_in_use = min(at, default=0) >= 0 and max(at, default=-1) < int(cache.length)
+        if has_overflowed or len(at) < len(ids) or not are_in_use:
             raise ValueError(
                 f"cannot store {len(ids):,} tokens from a cache of length {int(cache.length):,} "
                 f"and capacity {cache.capacity:,}"
@@ -165,10 +166,14 @@ class PrefixStore:
             return pool.warm_up(cache)
 
     def _pool_for(self, model: Transformer, cache: KVCache) -> SlotPool:
+        check_type("model", model, Transformer)
         check_cache(cache, model.config)
+        buffer, mesh = cache.keys[0], mesh_of(model)
+        if mesh and getattr(buffer, "committed", False) and buffer.devices() != set(mesh.devices):
+            raise ValueError("this cache is on other devices than the model")
         with self._lock:
-            pool = self._pool = self._pool or SlotPool(model.config, self.max_bytes, mesh_of(model))
-            if (pool.config.kv_layout, pool.mesh) != (model.config.kv_layout, mesh_of(model)):
+            pool = self._pool = self._pool or SlotPool(model.config, self.max_bytes, mesh)
+            if (pool.config.kv_layout, pool.mesh) != (model.config.kv_layout, mesh):
                 raise ValueError(
                     "this store already serves a model whose KV has another shape or dtype, "
                     "or is on other devices; give each a PrefixStore of its own"
@@ -199,6 +204,7 @@ class PrefixStore:
 
 def _key(model: Transformer, tokens: Tokens, namespace: str) -> tuple[list[int], tuple[str, str]]:
     """What the index files KV under: the token ids, within a model and a namespace."""
+    check_type("model", model, Transformer)
     check_type("namespace", namespace, str)
     ids = checked_token_ids(tokens, model.config.vocab_size).tolist() if np.size(tokens) else []
     return ids, (fingerprint(model), namespace)

@@ -139,8 +139,15 @@ class RadixIndex(PrefixIndex):
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the longest common prefix."""
-    if first == second:  # the usual case, and much faster than the loop
-        return len(first)
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    """The length of the longest common prefix of two sequences of one type.
+
+    It halves the range in doubt, since comparing slices is far faster than a loop over items.
+    """
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -46,6 +46,8 @@ class Pattern:
             check_number("every", self.every)
         elif not isinstance(self.hit_rate, int | float) or not 0 <= self.hit_rate <= 1:
             raise ValueError(f"the hit rate must be from 0 to 1, such as 0.95, not {self.hit_rate}")
+        if self.every is None and self.gaps != "fixed":
+            raise ValueError("--gaps and --burst go with --every, not with --hit-rate")
         if self.gaps not in GAPS:
             raise ValueError(f"gaps must be one of {', '.join(GAPS)}, not {self.gaps!r}")
 

@@ -45,7 +45,7 @@ def replay(
     for arrival in trace.arrivals:
         now = arrival.milliseconds
         if ttl is not None:
-            prefixes.expire(used_before=now - 1000 * ttl)
+            prefixes.expire(used_before=now - round(1000 * ttl, 6))  # 1000 * 1.001 is under 1001
         start, end, _ = prefixes.make_room(arrival.ids, room, now)
         prefixes.insert(arrival.ids[:end], [0] * (end - start), now)  # no KV, so any handle will do
         cached += min(start * trace.tokens_per_id, arrival.input_tokens)  # a last block is partial
@@ -57,6 +57,6 @@ def replay(
 def _new_index(name: str, tokens_per_id: int) -> PrefixIndex:
     if name == "radix":
         return RadixIndex()
-    if name in ("block", "block-hash"):
+    if name == "block":
         return BlockHashIndex(max(BLOCK_TOKENS // tokens_per_id, 1))
     raise ValueError(f"index must be radix or block, not {name!r}")

@@ -24,8 +24,14 @@ def _parse(text: str, scales: dict[str, int], expected: str) -> Decimal:
 
 
 def show_seconds(seconds: float) -> str:
-    unit = next((unit for unit in "dhm" if seconds and seconds % _SECONDS[unit] == 0), "s")
-    return f"{seconds / _SECONDS[unit]:g}{unit}"
+    """In the largest unit that gives a whole number, or failing that, one of at least 10."""
+    sizes = ((unit, seconds / _SECONDS[unit]) for unit in "hm")
+    unit, size = next(((u, n) for u, n in sizes if n >= 10 or (n and n % 1 == 0)), ("s", seconds))
+    return f"{round(size, 1) if size >= 10 else size:g}{unit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def show_bytes(count: int) -> str:

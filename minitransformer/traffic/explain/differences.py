@@ -1,17 +1,16 @@
 """How a prompt differs from an earlier one, and how much they still share after that."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain, groupby, takewhile, zip_longest
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, takewhile
+from typing import Literal
 
 from minitransformer.providers.prompt import Block
+from minitransformer.store.radix import shared_length
 from minitransformer.traffic.explain.segments import Segmenter
 
 FIXED_SHARE = 0.25  # a block with less in common than this has it by chance
-_BEFORE, _AFTER = 24, 40  # characters shown around a difference
 
 
 @dataclass(frozen=True)
@@ -19,15 +18,19 @@ class Difference:
     # none       One prompt is a prefix of the other.
     # variable   Some text is other than it was.
     # reordered  The same things, in another order.
-    # shifted    Whole blocks were added or dropped.
-    kind: Literal["none", "variable", "reordered", "shifted"]
+    # rewritten  The tools are others, or a conversation's history was edited or cut.
+    kind: Literal["none", "variable", "reordered", "rewritten"]
     block: int  # the first that differs
     offset: int = 0  # the characters of it that do not
     fixed_after: int = 0  # characters past the difference that both prompts have
     last_fixed: int = -1  # the last block with some of those
     last_changed: int = -1  # the last up to there that differs
     blanks: int = 0  # the separate stretches of changing text up to there
-    rejoin: tuple[int, int] = (0, 0)  # if shifted: where the earlier and the later agree again
+    rejoin: tuple[int, int] = (0, 0)  # if rewritten: where the later is to follow the earlier
+
+    @property
+    def in_common(self) -> int:
+        return self.offset + self.fixed_after
 
 
 def compare(
@@ -37,7 +40,9 @@ def compare(
     if shared in (len(earlier), len(later)):
         return Difference("none", shared)
     old, new = earlier[shared:], later[shared:]
-    offset = common_length(old[0].text, new[0].text) if old[0][2:4] == new[0][2:4] else 0
+    offset = (
+        shared_length(old[0].text, new[0].text) if old[0].content[:2] == new[0].content[:2] else 0
+    )
     old_parts = [segments(old[0], offset), *map(segments, old[1:])]
     new_parts = [segments(new[0], offset), *map(segments, new[1:])]
     known = set(chain.from_iterable(old_parts))
@@ -46,9 +51,7 @@ def compare(
     for parts in new_parts:
         common = sum(map(len, filter(known.__contains__, parts)))
         fixed.append(common if common >= FIXED_SHARE * sum(map(len, parts)) else 0)
-    if not any(fixed):
-        return Difference("variable", shared, offset, last_fixed=shared, last_changed=shared)
-    last = max(number for number, size in enumerate(fixed) if size)
+    last = max((number for number, size in enumerate(fixed) if size), default=0)
     if is_reordered := _is_reordered(old_parts, new_parts, known):
         # Its fix only puts things in order, so it reaches no further than the next new text.
         last = len(list(takewhile(known.issuperset, new_parts[1:])))
@@ -56,24 +59,20 @@ def compare(
     is_known = map(known.__contains__, chain.from_iterable(new_parts[: last + 1]))
     blanks = sum(not found for found, _ in groupby(is_known))
 
-    kind: Any = "variable"
-    rejoin = (0, 0)
-    if is_reordered:
-        kind = "reordered"
-    elif found := _rejoin(old, new):
-        kind, rejoin = "shifted", (shared + found[0], shared + found[1])
-    return Difference(
-        kind, shared, offset, sum(fixed), shared + last, shared + changed, blanks, rejoin
+    found = Difference(
+        "variable", shared, offset, sum(fixed), shared + last, shared + changed, blanks
     )
-
-
-def common_length(first: str, second: str) -> int:
-    """By halving, since comparing slices is far faster than a loop over characters."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low
+    if is_reordered:
+        return replace(found, kind="reordered")
+    is_same_talk = (shared and later[shared - 1].section == "messages") or (
+        2 * (offset + fixed[0]) > len(new[0].text)
+    )
+    rejoin = (
+        _after_tools(old, new) or _moved_run(old, new) or (is_same_talk and _after_edit(old, new))
+    )
+    if rejoin:
+        return replace(found, kind="rewritten", rejoin=(shared + rejoin[0], shared + rejoin[1]))
+    return found
 
 
 def _is_reordered(old: list[list[str]], new: list[list[str]], known: set[str]) -> bool:
@@ -86,7 +85,7 @@ def _is_reordered(old: list[list[str]], new: list[list[str]], known: set[str]) -
     return len(old[0][0]) >= 16 and any(old[0][0] in parts for parts in new)
 
 
-def _rejoin(old: Sequence[Block], new: Sequence[Block]) -> tuple[int, int] | None:
+def _moved_run(old: Sequence[Block], new: Sequence[Block]) -> tuple[int, int] | None:
     """Where the longest block that both have starts a common run, if it has moved."""
     places = {block.content: number for number, block in reversed(list(enumerate(old)))}
     common = [number for number, block in enumerate(new) if block.content in places]
@@ -101,39 +100,20 @@ def _rejoin(old: Sequence[Block], new: Sequence[Block]) -> tuple[int, int] | Non
     return at_old, at_new
 
 
-@dataclass(frozen=True)
-class Place:
-    path: str
-    offset: int | None = None
-    was: str | None = None
-    now: str | None = None
+def _after_tools(old: Sequence[Block], new: Sequence[Block]) -> tuple[int, int] | None:
+    at_old, at_new = (sum(block.section == "tools" for block in blocks) for blocks in (old, new))
+    return (at_old, at_new) if at_old or at_new else None
 
 
-def place_of(old: Block, new: Block, kind: str) -> Place:
-    """Within JSON, the path goes on down to the value that differs."""
-    path, was, now = new.path, old.text, new.text
-    if old.kind == new.kind != "text" and kind != "shifted":
-        first, second = json.loads(was), json.loads(now)
-        if first.get("name") == second.get("name"):
-            path, was, now = _inner_difference(path, first, second)
-    offset = common_length(was, now)
-    shown = slice(max(offset - _BEFORE, 0), offset + _AFTER)
-    return Place(path, offset, was[shown], now[shown])
+def _after_edit(old: Sequence[Block], new: Sequence[Block]) -> tuple[int, int] | None:
+    """If a turn was changed after it had been answered: where the new turns begin."""
 
+    def replies(blocks: Sequence[Block]) -> list[int]:
+        roles = [block.role for block in blocks]
+        return [
+            n for n, role in enumerate(roles) if role == "assistant" and roles[n - 1 : n] != [role]
+        ]
 
-def _inner_difference(path: str, old: Any, new: Any) -> tuple[str, str, str]:
-    while True:
-        if isinstance(old, dict) and isinstance(new, dict) and list(old) == list(new):
-            parts = [(f".{name}", old[name], new[name]) for name in new]
-        elif isinstance(old, list) and isinstance(new, list):
-            parts = [(f"[{n}]", *pair) for n, pair in enumerate(zip_longest(old, new))]
-        else:
-            parts = []
-        differing = next((part for part in parts if _spelt(part[1]) != _spelt(part[2])), None)
-        if differing is None:
-            return path, _spelt(old), _spelt(new)
-        path, old, new = path + differing[0], differing[1], differing[2]
-
-
-def _spelt(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    before, after = replies(old), replies(new)
+    is_longer = new[0].section == "messages" and len(after) > len(before)
+    return (len(old), after[len(before)]) if is_longer else None

@@ -1,241 +1,219 @@
-"""For each cause, the log as it would be after the fix. Where there are several, each is tried."""
+"""For each remedy: the advice, and the log as it would be after following it.
+
+Where there are several ways, each is yielded, and the report keeps the cheapest.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
-from statistics import mode
 
 from minitransformer.providers.models import DAY, HOUR, MINUTES_5
 from minitransformer.providers.prompt import Prompt
-from minitransformer.traffic.explain import edits
+from minitransformer.traffic.explain import edits, rewriting
 from minitransformer.traffic.explain.billing import Replayer
-from minitransformer.traffic.explain.causes import FEW, Kin, Miss
-from minitransformer.traffic.explain.history import Node
+from minitransformer.traffic.explain.causes import Miss
+from minitransformer.traffic.explain.history import Kin
+from minitransformer.traffic.explain.rewriting import Marks
 from minitransformer.traffic.explain.segments import Segmenter
-
-MOST_GROWTH = 4  # history that is kept whole is still cut, once it is this many times as long
-_ADVICE = {
-    "changed_prefix": "Move all text that changes to the end of the prompt, past the markers.",
-    "stranded_static_text": "Put all of the fixed text first, and the values after it.",
-    "reordered": "Send these in the same order every time.",
-    "no_marker": "Put a marker on the last block that requests share.",
-    "shifted": "Only append: keep the tools and the earlier messages as they were.",
-}
-Marks = dict[int, set[int]]  # by request: the blocks that should have a marker
 
 
 @dataclass(frozen=True)
 class Fix:
     advice: str
     prompts: Sequence[Prompt]
-    in_turn: bool = False
+    in_turn: bool = False  # each request waits until the responses before it have begun
     must_add_reads: bool = False  # else it could "save" just by turning a useless marker off
 
 
 class Fixer:
-    def __init__(self, replayer: Replayer, kin: list[Kin], segments: Segmenter) -> None:
-        self.replayer, self.kin, self.segments = replayer, kin, segments
+    """For misses that have one remedy, under one regime."""
+
+    def __init__(
+        self, misses: list[Miss], replayer: Replayer, kin: list[Kin], segments: Segmenter
+    ) -> None:
+        self.misses, self.replayer, self.kin, self.segments = misses, replayer, kin, segments
         self.prompts = [request.prompt for request in replayer.requests]
+        self.numbers = [miss.number for miss in misses]
+        self.first, self.rules = misses[0], self.prompts[misses[0].number].rules
+        self.models = {self.prompts[number].model for number in self.numbers}
+        is_anthropic = self.rules.regime == "anthropic"
+        self.marker = "cache_control" if is_anthropic else "prompt_cache_breakpoint"
 
-    def fixes(self, misses: list[Miss]) -> Iterator[Fix]:
-        """The misses have one cause, and one kind of place."""
-        cause, place = misses[0].cause, misses[0].place
-        models = {self.prompts[miss.number].model for miss in misses}
-        if cause == "parallel":
-            advice = "Send one request first, and the others once its response has begun."
-            yield Fix(advice, self.prompts, in_turn=True)
-        elif cause == "expired":
-            yield from self._lifetimes(models)
-        elif cause == "model_changed":
-            yield self._same_model(misses)
-        elif cause == "below_minimum":
-            yield from self._past_the_minimum(misses)
-        elif cause == "lookback":
-            marks = {miss.number: {miss.block} for miss in misses}
-            advice = "Add a marker where the previous request's last one was."
-            yield Fix(advice, self._marked(self.prompts, marks, move=False))
-        elif place is not None and place.offset is None and place.was is not None:
-            yield self._same_setting(place.path, models)
-        elif cause != "unexplained":
-            yield from self._restructured(misses)
+    def fixes(self) -> Iterator[Fix]:
+        return getattr(self, self.first.remedy)()
 
-    def _each(self, models: set[str], edit: Callable[[Prompt], Prompt]) -> list[Prompt]:
-        return [edit(prompt) if prompt.model in models else prompt for prompt in self.prompts]
-
-    def _lifetimes(self, models: set[str]) -> Iterator[Fix]:
-        def longest(prompt: Prompt) -> Prompt:
-            allowed = [each for each in prompt.rules.lifetimes if each in (HOUR, DAY)]
-            return edits.with_lifetime(prompt, allowed[0]) if allowed else prompt
-
-        rules = next(prompt.rules for prompt in self.prompts if prompt.model in models)
-        yield Fix(
-            "No lifetime on offer would cost less: send requests closer together.", self.prompts
+    def nothing(self) -> Iterator[Fix]:
+        advice = (
+            "None is known. It may be a gap or an overlap that the log's times do not show, "
+            "another key or workspace, an early eviction, or routing to another machine."
         )
-        if HOUR in rules.lifetimes:
-            yield Fix('Give the markers "ttl": "1h".', self._each(models, longest))
-        if DAY in rules.lifetimes:
-            yield Fix('Set "prompt_cache_retention": "24h".', self._each(models, longest))
-        if rules.regime != "automatic":
+        yield Fix(advice, self.prompts)
+
+    def wait(self) -> Iterator[Fix]:
+        advice = "Send one request first, and the others once its response has begun."
+        yield Fix(advice, self.prompts, in_turn=True)
+
+    def lengthen(self) -> Iterator[Fix]:
+        yield Fix("No lifetime on offer would cost less, at these gaps.", self.prompts)
+        for lifetime, advice in [
+            (HOUR, 'Give the markers "ttl": "1h".'),
+            (DAY, 'Set "prompt_cache_retention": "24h".'),
+        ]:
+            if lifetime in self.rules.lifetimes:
+                yield Fix(advice, self._each(edits.with_lifetime, lifetime))
+        if self.rules.regime != "automatic" and 2 * len(self.misses) >= len(self.prompts) - 1:
             advice = "Stop caching: at these gaps, the writes cost more than the reads save."
-            yield Fix(advice, self._each(models, lambda prompt: edits.with_lifetime(prompt, None)))
+            yield Fix(advice, self._each(edits.with_lifetime, None))
 
-    def _same_model(self, misses: list[Miss]) -> Fix:
-        place = misses[0].place
-        assert place is not None
-        kept = next(prompt for prompt in self.prompts if prompt.model == place.was)
-
-        def stay(prompt: Prompt) -> Prompt:
-            automatic = prompt.automatic if prompt.rules.provider == "anthropic" else kept.automatic
-            return replace(prompt, model=kept.model, rules=kept.rules, automatic=automatic)
-
+    def keep_model(self) -> Iterator[Fix]:
+        kept = self.prompts[self.kin[self.first.number].earlier or 0]
         advice = f"Stay on {kept.model}: each model has a cache of its own."
-        return Fix(advice, self._each({str(place.now)}, stay))
+        yield Fix(advice, self._each(edits.on_model_of, kept))
 
-    def _same_setting(self, name: str, models: set[str]) -> Fix:
-        def steady(prompt: Prompt) -> Prompt:
-            if name == "prompt_cache_key":
-                return replace(prompt, cache_key="")
-            return replace(prompt, settings=prompt.settings | {name: ""})
+    def keep_setting(self) -> Iterator[Fix]:
+        name = self.first.place.path if self.first.place else ""
+        advice = f"Keep {name} the same from one request to the next."
+        yield Fix(advice, self._each(edits.without_setting, name))
 
-        return Fix(
-            f"Keep {name} the same from one request to the next.", self._each(models, steady)
-        )
-
-    def _past_the_minimum(self, misses: list[Miss]) -> Iterator[Fix]:
+    def pad(self) -> Iterator[Fix]:
         yield Fix(
-            "Make the fixed text longer if that is of use; padding would not pay.", self.prompts
+            "Add fixed text if it is of use: as mere padding, it would not pay.", self.prompts
         )
-        prompts, marks, shortfall = list(self.prompts), self._marks(misses), 0
-        for miss in misses:
-            tokens = prompts[miss.number].rules.minimum - miss.tokens + 2
-            shortfall = max(shortfall, round(tokens * self.replayer.bytes_per_token[miss.number]))
+        shortfall = max(
+            (self.prompts[miss.number].rules.minimum - miss.tokens + 2)
+            * self.replayer.bytes_per_token[miss.number]
+            for miss in self.misses
+        )
+        prompts, marks, characters = list(self.prompts), self._marks(), max(round(shortfall), 1)
         for number in marks:
-            prompts[number] = edits.padded(prompts[number], shortfall)
-        advice = f"Add about {shortfall:,} characters of fixed text, to pass the minimum."
-        yield Fix(advice, self._marked(prompts, marks, move=False))
+            prompts[number] = edits.padded(prompts[number], characters)
+        advice = f"Add about {characters:,} characters of fixed text, to pass the minimum."
+        yield from self._with_markers(advice, prompts, marks)
 
-    def _marks(self, misses: list[Miss]) -> Marks:
+    def look_further(self) -> Iterator[Fix]:
+        marks = {miss.number: {miss.block} for miss in self.misses}
+        advice = f"Add a {self.marker} where the previous request had its last."
+        yield Fix(advice, _marked(self.prompts, marks))
+
+    def mark(self) -> Iterator[Fix]:
+        """A request that continues an earlier one is a conversation's next turn."""
+        marks, turns = self._marks(), [n for n in self.numbers if self._continues_another(n)]
+        advice = []
+        if len(turns) < len(self.numbers):
+            advice.append(f"Put a {self.marker} on the last block that requests share.")
+        prompts = list(self.prompts)
+        if turns:
+            for number in turns:
+                for each in (number, self.kin[number].earlier or 0):
+                    marks[each].discard(self.kin[number].difference.block - 1)
+                    prompts[each] = edits.with_the_end_marked(self.prompts[each])
+            is_anthropic = self.rules.regime == "anthropic"
+            how = "a top-level cache_control" if is_anthropic else "implicit mode"
+            advice.append(f"Mark the end of each turn, with {how}.")
+        yield from self._variants(" ".join(advice), prompts, marks)
+
+    def unmark(self) -> Iterator[Fix]:
+        missed = {*self.numbers, self.kin[self.first.number].earlier}
+        how = "Remove its marker" if self.rules.regime == "anthropic" else "Use explicit mode"
+        yield Fix(
+            f"This text is new each time. {how}, unless the difference shown is a mistake.",
+            [
+                edits.with_lifetime(p, None) if n in missed else p
+                for n, p in enumerate(self.prompts)
+            ],
+        )
+
+    def fixed_first(self) -> Iterator[Fix]:
+        prompts, marks = rewriting.fixed_first(self.prompts, self.kin, self.numbers, self.segments)
+        advice = {
+            "changed_prefix": "Move all text that changes into a block at the end of the prompt.",
+            "stranded_static_text": "Put the fixed text first, and the values in a later block.",
+            "no_marker": "Split the block where its fixed text ends.",
+        }[self.first.cause]
+        yield from self._with_markers(advice, prompts, marks)
+        if self.rules.regime == "marked" and any(map(self._has_history, self.numbers)):
+            # The implicit marker now lands on the moved text, which the next turn will not have.
+            turns = {n: {*marks[n], len(self.prompts[n].blocks) - 1} for n in marks}
+            advice += f" Put a {self.marker} on the fixed text, and on each turn's last message."
+            yield Fix(advice, _marked(prompts, turns), must_add_reads=True)
+
+    def keep_order(self) -> Iterator[Fix]:
+        prompts, marks = rewriting.fixed_first(self.prompts, self.kin, self.numbers, self.segments)
+        advice, example = (
+            "Send these in the same order every time.",
+            self.prompts[self.first.number],
+        )
+        if len(prompts[self.first.number].blocks) > len(example.blocks):
+            advice += " Put the text that changes after them."
+        if any(
+            block.marker for block in example.blocks[self.kin[self.first.number].difference.block :]
+        ):
+            marks = {number: set() for number in marks}  # they are marked already
+        yield from self._with_markers(advice, prompts, marks)
+
+    def only_append(self) -> Iterator[Fix]:
+        in_tools = self.first.place is not None and self.first.place.path.startswith("tools")
+        yield Fix(
+            "Send the same tools, with the same text, in every request."
+            if in_tools
+            else "Only append: send the earlier messages back exactly as they were.",
+            rewriting.only_appended(self.prompts, self.kin, set(self.numbers)),
+        )
+
+    def _with_markers(self, advice: str, prompts: Sequence[Prompt], marks: Marks) -> Iterator[Fix]:
+        is_new = any(not prompts[n].blocks[at].marker for n in marks for at in marks[n])
+        if is_new and self.rules.regime != "automatic":
+            advice += f" End the fixed text with a {self.marker}."
+        yield from self._variants(advice, prompts, marks)
+
+    def _variants(self, advice: str, prompts: Sequence[Prompt], marks: Marks) -> Iterator[Fix]:
+        """Markers added, or moved there from later blocks; for the default lifetime or an hour."""
+        options = [Fix(advice, _marked(prompts, marks))]
+        if (moved := _marked(prompts, marks, move=True)) != options[0].prompts:
+            explicit = self.rules.regime == "marked"
+            extra = (
+                'Set prompt_cache_options.mode to "explicit".'
+                if explicit
+                else "Mark nothing after it."
+            )
+            options.append(Fix(f"{advice} {extra}", moved, must_add_reads=True))
+        yield from options
+        if HOUR in self.rules.lifetimes and self._has_long_gaps():
+            for fix in options:
+                longer = [
+                    edits.with_lifetime(p, HOUR) if n in marks else p
+                    for n, p in enumerate(fix.prompts)
+                ]
+                yield Fix(f'{fix.advice} Use "ttl": "1h".', longer, must_add_reads=True)
+
+    def _each(self, edit: Callable[..., Prompt], argument: object) -> list[Prompt]:
+        return [
+            edit(each, argument) if each.model in self.models else each for each in self.prompts
+        ]
+
+    def _marks(self) -> Marks:
         """An entry must be written by the earlier request, and looked for by the later."""
         marks: Marks = defaultdict(set)
-        for miss in misses:
+        for miss in self.misses:
             marks[miss.number].add(miss.block)
             own = self.kin[miss.number]
             if own.earlier is not None and miss.block < own.difference.block:
                 marks[own.earlier].add(miss.block)
         return marks
 
-    def _marked(self, prompts: Sequence[Prompt], marks: Marks, move: bool) -> list[Prompt]:
-        return [edits.marked(each, marks.get(n, ()), move=move) for n, each in enumerate(prompts)]
+    def _continues_another(self, number: int) -> bool:
+        difference = self.kin[number].difference
+        return difference.kind == "none" and difference.block < len(self.prompts[number].blocks)
 
-    def _restructured(self, misses: list[Miss]) -> Iterator[Fix]:
-        """The text is put right, and then the markers: added or moved, for 5 minutes or an hour."""
-        difference, example = self.kin[misses[0].number].difference, self.prompts[misses[0].number]
-        within = [miss for miss in misses if self._is_within_a_block(miss)]
-        if difference.kind == "shifted" and misses[0].block >= difference.block:
-            advice, (prompts, marks) = _ADVICE["shifted"], self._appended_only(misses)
-        elif within:
-            advice, (prompts, marks) = _ADVICE[misses[0].cause], self._fixed_first(within)
-        else:
-            advice, prompts, marks = _ADVICE["no_marker"], self.prompts, self._marks(misses)
-        if misses[0].cause == "reordered" and prompts[misses[0].number].blocks[-1].path == "":
-            advice += " Put the text that changes after them."
-        if misses[0].cause == "reordered" and any(
-            block.marker for block in example.blocks[difference.block :]
-        ):
-            marks = {number: set() for number in marks}  # the markers are where they should be
-        if example.rules.regime == "automatic":
-            yield Fix(advice, prompts)
-            return
-        if within and misses[0].cause == "no_marker":
-            advice = (
-                "Split the block where its fixed text ends, and put a marker on the first part."
-            )
-        elif within and any(not prompts[n].blocks[at].marker for n in marks for at in marks[n]):
-            advice += " End the fixed text with a marker."
+    def _has_history(self, number: int) -> bool:
+        return any(block.role == "assistant" for block in self.prompts[number].blocks)
 
-        options = [Fix(advice, self._marked(prompts, marks, move=False))]
-        moved = self._marked(prompts, marks, move=True)
-        if moved != options[0].prompts:
-            explicit = example.rules.regime == "marked"
-            extra = (
-                ' Set prompt_cache_options.mode to "explicit".'
-                if explicit
-                else " Mark nothing after it."
-            )
-            options.append(Fix(advice + extra, moved, must_add_reads=True))
-        yield from options
-        if HOUR in example.rules.lifetimes and self._has_long_gaps(misses):
-            for fix in options:
-                longer = [
-                    edits.with_lifetime(p, HOUR) if n in marks else p
-                    for n, p in enumerate(fix.prompts)
-                ]
-                yield Fix(fix.advice + ' Use "ttl": "1h".', longer, must_add_reads=True)
-
-    def _is_within_a_block(self, miss: Miss) -> bool:
-        """If not, a marker on a block that is already there is all that it takes."""
-        difference = self.kin[miss.number].difference
-        lead = difference.offset / self.replayer.bytes_per_token[miss.number]
-        return difference.kind != "none" and (miss.block >= difference.block or lead >= FEW)
-
-    def _has_long_gaps(self, misses: list[Miss]) -> bool:
-        times = [self.replayer.requests[miss.number].time or 0 for miss in misses]
-        times.append(self.replayer.requests[self.kin[misses[0].number].earlier or 0].time or 0)
-        times.sort()
+    def _has_long_gaps(self) -> bool:
+        numbers = [self.kin[self.first.number].earlier or 0, *self.numbers]
+        times = sorted(self.replayer.requests[number].time or 0 for number in numbers)
         return self.replayer.has_times and any(b - a > MINUTES_5 for a, b in pairwise(times))
 
-    def _family_of(self, number: int, families: dict[Node, int]) -> int | None:
-        return next((families[node] for node in self.kin[number].path if node in families), None)
 
-    def _fixed_first(self, misses: list[Miss]) -> tuple[list[Prompt], Marks]:
-        """Requests linked by their misses are a family, made from one template."""
-        families: dict[Node, int] = {}  # a family is known by its founder's number
-        members: dict[int, list[Miss]] = defaultdict(list)
-        for miss in misses:
-            own = self.kin[miss.number]
-            assert own.earlier is not None
-            family = self._family_of(own.earlier, families)
-            family = own.earlier if family is None else family
-            members[family].append(miss)
-            for path in (own.path, self.kin[own.earlier].path):
-                families.setdefault(path[own.difference.block], family)
-
-        parts = {}
-        for founder, family_misses in members.items():
-            found = [self.kin[miss.number].difference for miss in family_misses]
-            start = min(each.block for each in found)
-            lead = min(each.offset for each in found if each.block == start)
-            ends = [each.last_changed for each in found]
-            end = max(ends) if found[0].kind == "reordered" else mode(ends)
-            family_prompts = [
-                self.prompts[n] for n in (founder, *(m.number for m in family_misses))
-            ]
-            part = edits.FixedPart.of(family_prompts, start, end, lead, self.segments)
-            parts[founder] = part, max(end, min(each.last_fixed for each in found))
-
-        prompts, marks = list(self.prompts), {}
-        for number, prompt in enumerate(self.prompts):
-            if (family := self._family_of(number, families)) is not None:
-                part, last_fixed = parts[family]
-                prompts[number] = part.first(prompt, self.segments)
-                marks[number] = {min(last_fixed, len(prompt.blocks) - 1)}
-        return prompts, marks
-
-    def _appended_only(self, misses: list[Miss]) -> tuple[list[Prompt], Marks]:
-        """Each request begins as the earlier one did, up to where the two agree again."""
-        prompts, by_number = list(self.prompts), {miss.number: miss for miss in misses}
-        beginnings: dict[Node, list] = {}
-        marks: Marks = {}
-        for number, (prompt, own) in enumerate(zip(self.prompts, self.kin, strict=True)):
-            if number in by_number and own.earlier is not None and own.difference.kind == "shifted":
-                at_old, at_new = own.difference.rejoin
-                grown = len(prompts[own.earlier].blocks) - len(self.prompts[own.earlier].blocks)
-                if at_old + grown <= MOST_GROWTH * len(prompt.blocks):
-                    beginnings[own.path[at_new]] = list(
-                        prompts[own.earlier].blocks[: at_old + grown]
-                    )
-            if places := [at for at, node in enumerate(own.path) if node in beginnings]:
-                blocks = [*beginnings[own.path[places[-1]]], *prompt.blocks[places[-1] :]]
-                prompts[number] = replace(prompt, blocks=blocks)
-        return prompts, marks
+def _marked(prompts: Sequence[Prompt], marks: Marks, *, move: bool = False) -> list[Prompt]:
+    return [edits.marked(each, marks.get(n, ()), move=move) for n, each in enumerate(prompts)]

@@ -1,10 +1,11 @@
-"""Finding, among all earlier requests, the ones most like the next."""
+"""Finding, among all earlier requests, the one most like the next."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from minitransformer.providers.prompt import Block
+from minitransformer.traffic.explain.differences import Difference, compare
 from minitransformer.traffic.explain.segments import Segmenter
 
 Content = tuple[str, str, str]
@@ -20,47 +21,61 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Likeness:
-    path: list[Node]  # the request's own, a node for each block
-    shared: int  # how many whole blocks an earlier request began with
-    candidates: list[int]  # earlier requests that did; the first is the latest
+class Kin:
+    """A request's place among the others."""
+
+    path: list[Node]  # a node for each of its blocks
+    fork: Node  # the last that it shared with any earlier request
+    earlier: int | None  # the most similar request before it
+    difference: Difference
 
 
 class History:
+    """Requests are numbered as they are added. Those of different owners are never compared."""
+
     def __init__(self, segments: Segmenter) -> None:
         self.segments = segments
         self._roots: dict[str, Node] = {}
-        self._paths: list[list[Node]] = []
-        self._latest_with: dict[
-            tuple[str, str], int
-        ] = {}  # by owner, and a block's longest segment
+        self._requests: list[tuple[Sequence[Block], list[Node]]] = []
+        self._latest_with: dict[tuple[str, str], int] = {}  # by owner, and a longest segment
 
-    def add(self, owner: str, blocks: Sequence[Block]) -> Likeness:
-        number = len(self._paths)
+    def add(self, owner: str, blocks: Sequence[Block]) -> Kin:
+        number = len(self._requests)
         path: list[Node] = []
-        node = self._roots.setdefault(owner, Node(latest=-1))
-        while len(path) < len(blocks) and (child := node.children.get(blocks[len(path)].content)):
-            path.append(node := child)
-        shared, candidates = len(path), [node.latest]
+        fork = root = self._roots.setdefault(owner, Node(latest=-1))
+        while len(path) < len(blocks) and (child := fork.children.get(blocks[len(path)].content)):
+            path.append(fork := child)
+        new = blocks[len(path) :]
+        landmarks = [(owner, self.segments.longest(block)) for block in new]
+        differences = {
+            other: compare(self._requests[other][0], blocks, len(path), self.segments)
+            for other in self._candidates(path, fork, new, landmarks)
+        }
+        best = max(differences, key=lambda other: differences[other].in_common, default=None)
 
-        new = blocks[shared:]
-        if new:
-            place = bisect_left(node.in_order, new[0].content)
-            beside = node.in_order[max(place - 1, 0) : place + 1]
-            candidates += [node.children[content].latest for content in beside]
-        # Where a prompt starts with something random, only what comes later shows its kin.
-        landmarks = [self.segments.longest(block) for block in new]
-        for landmark in sorted(landmarks, key=len)[-2:]:
-            other = self._latest_with.get((owner, landmark))
-            if other is not None and self._paths[other][:shared] == path:
-                candidates.append(other)
-        self._latest_with.update({(owner, landmark): number for landmark in landmarks})
-
+        node = fork
         for block in new:
             node.in_order.insert(bisect_left(node.in_order, block.content), block.content)
             node.children[block.content] = Node(number)
             path.append(node := node.children[block.content])
-        for node in (self._roots[owner], *path):
+        for node in (root, *path):
             node.latest = number
-        self._paths.append(path)
-        return Likeness(path, shared, [each for each in dict.fromkeys(candidates) if each >= 0])
+        self._latest_with.update(dict.fromkeys(landmarks, number))
+        self._requests.append((blocks, path))
+        return Kin(path, fork, best, Difference("none", 0) if best is None else differences[best])
+
+    def _candidates(
+        self, path: list[Node], fork: Node, new: Sequence[Block], landmarks: list[tuple[str, str]]
+    ) -> list[int]:
+        """Of the requests that share this path: the latest, and those that go on most alike."""
+        found = [fork.latest]
+        if new:
+            place = bisect_left(fork.in_order, new[0].content)
+            beside = fork.in_order[max(place - 1, 0) : place + 1]
+            found += [fork.children[content].latest for content in beside]
+        # Where a prompt starts with something random, only what comes later shows its kin.
+        for landmark in sorted(landmarks, key=lambda landmark: len(landmark[1]))[-2:]:
+            other = self._latest_with.get(landmark)
+            if other is not None and self._requests[other][1][: len(path)] == path:
+                found.append(other)
+        return [number for number in dict.fromkeys(found) if number >= 0]

@@ -34,6 +34,7 @@ class Log:
     requests: list[Logged]  # in order of time, if all have one
     broken: list[tuple[int, str]] = field(default_factory=list)  # line, and what is wrong
     repeats: int = 0  # lines that only told more of a request already seen
+    failed: int = 0  # requests that got an error, and so no bill
     unit: str = "line"
 
     @property
@@ -45,18 +46,22 @@ def parse_log(text: str) -> Log:
     unit, records = _records(text)
     by_id: dict[str | int, Logged] = {}
     texts: dict[str, str] = {}
-    broken = []
+    broken, failed = [], 0
     for number, record in records:
         try:
             request = _logged(number, parse_object(record) if unit == "line" else record, texts)
         except (ValueError, RecursionError) as error:
             broken.append((number, str(error)))
             continue
+        if request is None:
+            failed += 1
+            continue
         # Some tools log a streamed response several times, as its output grows.
         first = by_id.setdefault(request.id or number, request)
         if request.reported and request.reported.output > (first.reported or Usage()).output:
             by_id[request.id or number] = replace(first, reported=request.reported)
-    log = Log(list(by_id.values()), broken, len(records) - len(broken) - len(by_id), unit)
+    repeats = len(records) - len(broken) - failed - len(by_id)
+    log = Log(list(by_id.values()), broken, repeats, failed, unit)
     if not log.requests:
         why = f"; {unit} {broken[0][0]}: {broken[0][1]}" if broken else ""
         raise ValueError(f"the log has no usable requests{why}")
@@ -79,14 +84,17 @@ def _records(text: str) -> tuple[str, list[tuple[int, Any]]]:
     return "line", numbered_lines(text)
 
 
-def _logged(number: int, record: Any, texts: dict[str, str]) -> Logged:
+def _logged(number: int, record: Any, texts: dict[str, str]) -> Logged | None:
     if not isinstance(record, dict):
         raise ValueError("expected a JSON object")
+    response = fields.field(record, "response", dict, default={})
+    if response.get("error"):
+        return None
     body = fields.field(record, "request", dict, default=record)
     batched = body.get("params", body.get("body")) if "custom_id" in body else None
     body = batched if isinstance(batched, dict) else body
     if "messages" not in body:
-        raise ValueError("not a chat request: it has no messages")
+        raise ValueError("it has no messages: only Messages and Chat Completions requests are read")
     rules = rules_for(fields.field(body, "model", str))
     api = anthropic if rules.provider == "anthropic" else openai
     prompt = api.parse(body, rules)
@@ -94,9 +102,6 @@ def _logged(number: int, record: Any, texts: dict[str, str]) -> Logged:
     # A log repeats itself a great deal, so equal texts are made one object.
     blocks = [each._replace(text=texts.setdefault(each.text, each.text)) for each in prompt.blocks]
 
-    response = fields.field(record, "response", dict, default={})
-    if response.get("error"):
-        raise ValueError("its response is an error, so it was not billed")
     usage = fields.field(response, "usage", dict, at="response", default=None)
     local: Json = fields.field(response, "local", dict, at="response", default={})
     return Logged(

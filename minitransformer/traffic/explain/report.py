@@ -2,24 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from statistics import mode
 
 from minitransformer.providers.usage import Usage, total
 from minitransformer.traffic.explain.billing import Replayer
-from minitransformer.traffic.explain.causes import Miss, find_kin, misses_of
-from minitransformer.traffic.explain.differences import Place
+from minitransformer.traffic.explain.causes import Diagnosis, Miss
 from minitransformer.traffic.explain.fixes import Fixer
+from minitransformer.traffic.explain.history import History
 from minitransformer.traffic.explain.log import Log
+from minitransformer.traffic.explain.places import Place
 from minitransformer.traffic.explain.segments import Segmenter
 
 MOST_FINDINGS = 12  # each costs some replays of the whole log
 WORTHWHILE = Decimal("0.01")  # of what the prompts cost
-_UNEXPLAINED = (
-    "None is known. It may be another key or workspace, an early eviction, routing to another "
-    "machine, or a change that this log does not show."
-)
 
 
 @dataclass(frozen=True)
@@ -57,76 +54,85 @@ class Report:
 
 def explain(log: Log) -> Report:
     replayer, segments = Replayer(log), Segmenter()
-    kin = find_kin(replayer, segments)
-    fixer = Fixer(replayer, kin, segments)
+    history, prompts = History(segments), [request.prompt for request in log.requests]
+    kin = [
+        history.add(f"{request.prompt.rules.provider} {request.owner}", request.prompt.blocks)
+        for request in log.requests
+    ]
     replayed, groups = [], defaultdict(list)
-    for step in replayer.steps(fixer.prompts):
+    for step in replayer.steps(prompts):
         replayed.append(step.usage)
-        for miss in misses_of(step, replayer, kin):
-            groups[fixer.prompts[miss.number].rules.regime, *_group(miss)].append(miss)
+        for miss in Diagnosis(step, replayer, kin).misses():
+            groups[prompts[miss.number].rules.regime, miss.remedy, _site(miss)].append(miss)
 
     usages = [request.reported or own for request, own in zip(log.requests, replayed, strict=True)]
-    usd, replayed_usd = (replayer.dollars(fixer.prompts, each) for each in (usages, replayed))
-    output_usd = replayer.dollars(fixer.prompts, [Usage(output=each.output) for each in usages])
+    usd, replayed_usd = (replayer.dollars(prompts, each) for each in (usages, replayed))
+    prompts_usd = usd - replayer.dollars(prompts, [Usage(output=each.output) for each in usages])
     largest = sorted(groups.values(), key=lambda misses: -sum(miss.tokens for miss in misses))
     findings = []
     for misses in largest[:MOST_FINDINGS]:
+        cause = mode(miss.cause for miss in misses)
+        misses.sort(key=lambda miss: miss.cause != cause)  # the first will be the example
         # A fix is measured against the replay, so that an error in an estimate is on both sides.
-        before = usd if misses[0].cause == "unexplained" else replayed_usd
-        finding = _finding(misses, fixer, before, replayed)
-        pays = finding.saving_usd > WORTHWHILE * (usd - output_usd)
-        is_common = 2 * len(misses) >= len(log.requests) - 1 and _strands_text(misses[0], fixer)
-        if pays or is_common or any(miss.is_certain for miss in misses):
+        before = usd if cause == "unexplained" else replayed_usd
+        finding = _finding(Fixer(misses, replayer, kin, segments), before, total(replayed).read)
+        if _is_worth_telling(misses, finding.saving_usd > WORTHWHILE * prompts_usd, len(prompts)):
             findings.append(finding)
     findings.sort(key=lambda finding: -finding.saving_usd)
-    uncached = replayer.dollars(fixer.prompts, [usage.uncached() for usage in usages])
+    uncached = replayer.dollars(prompts, [usage.uncached() for usage in usages])
     return Report(log, usages, usd, uncached, findings, len(largest[MOST_FINDINGS:]))
 
 
-def _group(miss: Miss) -> tuple[str, str]:
+def _site(miss: Miss) -> str:
     """Misses at messages[2] and messages[4] are one fault. Those in two system blocks are two."""
-    if miss.place is None or miss.cause in ("no_marker", "lookback", "below_minimum"):
-        return miss.cause, ""
-    if miss.cause == "model_changed":
-        return miss.cause, str(miss.place.now)
-    path = miss.place.path
-    if miss.cause == "reordered" or path.startswith("tools"):
-        return miss.cause, path.partition("[")[0]
-    return miss.cause, re.sub(r"^(messages)\[[1-9]\d*\]\.content.*", r"\1", path)
+    if miss.place is None or miss.remedy in ("mark", "unmark", "look_further", "pad"):
+        return ""
+    if miss.remedy == "keep_model":
+        return str(miss.place.now)
+    if miss.remedy == "fixed_first":
+        return re.sub(r"^(messages)\[[1-9]\d*\]\.content.*", r"\1", miss.place.path)
+    return miss.place.path.partition("[")[0]
 
 
-def _strands_text(miss: Miss, fixer: Fixer) -> bool:
-    """That is worth knowing even where the prompt is still too short or too rare to cache."""
-    difference = fixer.kin[miss.number].difference
-    return (
-        difference.kind != "none"
-        and miss.block >= difference.block
-        and miss.cause != "below_minimum"
-    )
+def _is_worth_telling(misses: list[Miss], pays: bool, requests: int) -> bool:
+    if any(miss.was_meant_to_hit for miss in misses):
+        return True
+    is_common = 2 * len(misses) >= requests - 1
+    if misses[0].remedy == "unmark":  # a prompt that happens to come just once is no fault
+        return is_common and pays and (len(misses) > 1 or _only_spacing_differs(misses[0].place))
+    # Stranded text is worth knowing of even while the prompt is too short or too rare to cache.
+    strands = misses[0].cause in ("stranded_static_text", "changed_prefix", "reordered")
+    strands = strands and misses[0].remedy not in ("mark", "keep_setting")
+    return (pays and (len(misses) > 1 or is_common)) or (is_common and strands)
 
 
-def _finding(
-    misses: list[Miss], fixer: Fixer, before: Decimal, replayed: Sequence[Usage]
-) -> Finding:
+def _only_spacing_differs(place: Place | None) -> bool:
+    if place is None or not place.was or not place.now:
+        return False
+    shorter, longer = sorted(("".join(text.split()) for text in (place.was, place.now)), key=len)
+    return longer.startswith(shorter)
+
+
+def _finding(fixer: Fixer, usd_before: Decimal, read_before: int) -> Finding:
     """With the cheapest of its fixes."""
     replayer, outcomes = fixer.replayer, []
-    for fix in fixer.fixes(misses):
+    for fix in fixer.fixes():
         usages = [step.usage for step in replayer.steps(fix.prompts, in_turn=fix.in_turn)]
-        if not fix.must_add_reads or total(usages).read > total(replayed).read:
+        if not fix.must_add_reads or total(usages).read > read_before:
             outcomes.append((replayer.dollars(fix.prompts, usages), fix.advice, usages))
-    if not outcomes:
-        outcomes.append((replayer.dollars(fixer.prompts, replayed), _UNEXPLAINED, list(replayed)))
     after, advice, usages = min(outcomes, key=lambda outcome: outcome[0])
-    first, earlier = misses[0], fixer.kin[misses[0].number].earlier
+    first, earlier = fixer.first, fixer.kin[fixer.first.number].earlier
+    if len(fixer.misses) == 1 and len(usages) >= 10:
+        advice += " It happened only once: if that was meant, there is nothing to mend."
     return Finding(
         first.cause,
-        [replayer.requests[miss.number].line for miss in misses],
+        [replayer.requests[number].line for number in fixer.numbers],
         None if earlier is None else replayer.requests[earlier].line,
         first.place,
         first.detail,
-        sum(miss.tokens for miss in misses),
+        sum(miss.tokens for miss in fixer.misses),
         advice,
         usages,
         after,
-        before - after,
+        usd_before - after,
     )

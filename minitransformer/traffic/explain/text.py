@@ -7,8 +7,9 @@ from dataclasses import asdict
 from minitransformer.providers.fields import Json
 from minitransformer.providers.prices import SOURCE
 from minitransformer.providers.usage import Usage, total
+from minitransformer.traffic.explain.log import Log
 from minitransformer.traffic.explain.report import Finding, Report
-from minitransformer.traffic.units import show_dollars
+from minitransformer.traffic.units import counted, show_dollars
 
 MOST_BROKEN_SHOWN = 10
 
@@ -20,6 +21,7 @@ def as_json(report: Report) -> Json:
         "estimated_requests": report.estimated,
         "broken": [{log.unit: number, "error": error} for number, error in log.broken],
         "repeated_lines": log.repeats,
+        "failed_requests": log.failed,
         "has_timestamps": log.has_times,
         **_tokens(total(report.usages)),
         "read_share": report.read_share,
@@ -63,7 +65,8 @@ def as_text(report: Report) -> str:
     log, usage = report.log, total(report.usages)
     about = "about " if report.estimated else ""
     lines = [
-        f"{len(log.requests):,} requests, with {about}{usage.prompt:,} prompt tokens: "
+        *_broken(log),
+        f"{counted(len(log.requests), 'request')}, with {about}{usage.prompt:,} prompt tokens: "
         f"{usage.read:,} read ({report.read_share:.0%}), "
         f"{usage.written:,} written, {usage.plain:,} plain",
         f"Paid {about}{show_dollars(report.usd)}. "
@@ -81,7 +84,7 @@ def _finding_text(rank: int, finding: Finding, unit: str) -> list[str]:
     place, saving, after = finding.place, finding.saving_usd, total(finding.usages_after_fix)
     where = f" at {visible(place.path)}" if place else ""
     where += f", character {place.offset:,}" if place and place.offset is not None else ""
-    count = f"{len(finding.lines):,} request{'s' * (len(finding.lines) > 1)}"
+    count = counted(len(finding.lines), "request")
     lines = [f"{rank}. {finding.cause}{where}: {count}, first at {unit} {finding.lines[0]}"]
     if finding.detail:
         lines.append(f"   {finding.detail[0].upper()}{finding.detail[1:]}.")
@@ -89,7 +92,7 @@ def _finding_text(rank: int, finding: Finding, unit: str) -> list[str]:
         labels = [f"{unit} {number}" for number in (finding.compared_with, finding.lines[0])]
         width = max(map(len, labels))
         for label, text in zip(labels, (place.was, place.now), strict=True):
-            lines.append(f"   {label:{width}}  {visible(text)}")
+            lines.append(f"   {label:{width}}  {visible(text) or '(nothing)'}")
     change = f"saves {show_dollars(saving)}" if saving >= 0 else f"{show_dollars(-saving)} more"
     return [
         *lines,
@@ -101,22 +104,14 @@ def _finding_text(rank: int, finding: Finding, unit: str) -> list[str]:
 
 def _notes(report: Report) -> list[str]:
     log, notes = report.log, []
-    if log.broken:
-        notes.append(
-            f"{len(log.broken):,} {log.unit}s could not be used, and are in no figure above:"
-        )
-        shown = log.broken[:MOST_BROKEN_SHOWN]
-        notes += [f"  {log.unit} {number}: {visible(error, ' ')}" for number, error in shown]
-        if len(log.broken) > len(shown):
-            notes.append("  --json lists them all.")
     if log.repeats:
-        notes.append(
-            f"{log.repeats:,} {log.unit}s repeat a response's id, and were merged with it."
-        )
+        notes.append(f"Merged, for repeating a response's id: {counted(log.repeats, log.unit)}.")
+    if log.failed:
+        notes.append(f"Left out, since an error is not billed: {counted(log.failed, 'request')}.")
     if report.estimated:
         notes.append(
-            f"Tokens are estimates for {report.estimated:,} requests that have no reported usage, "
-            "and their output is not priced."
+            f"Tokens are estimates for {counted(report.estimated, 'request')} with no reported "
+            "usage, whose output is not priced."
         )
     if not log.has_times:
         notes.append("Not every request has a timestamp, so there is no verdict on lifetimes.")
@@ -139,3 +134,15 @@ def visible(text: str, space: str = "·") -> str:
         return ascii(character)[1:-1] if is_shapeless else character
 
     return "".join(map(shown, text))
+
+
+def _broken(log: Log) -> list[str]:
+    if not log.broken:
+        return []
+    shown = log.broken[:MOST_BROKEN_SHOWN]
+    return [
+        f"Left out of every figure: {counted(len(log.broken), log.unit)} that could not be used.",
+        *(f"  {log.unit} {number}: {visible(error, ' ')}" for number, error in shown),
+        *["  --json lists them all."] * (len(log.broken) > len(shown)),
+        "",
+    ]
