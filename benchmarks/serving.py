@@ -26,6 +26,7 @@ MARKER = {"cache_control": {"type": "ephemeral"}}
 @app.command()
 def overhead(model: str = mt.DEFAULT_MODEL, rounds: int = 60) -> None:
     """A 4,000-token hit over HTTP, less the time within it spent in the engine and tokenizing."""
+    from minitransformer.engine import engine as engine_module
     from minitransformer.server.running import LocalServer
 
     engine = mt.Engine.load(model, store=mt.PrefixStore(ttl=None), capacity=8192)
@@ -41,6 +42,7 @@ def overhead(model: str = mt.DEFAULT_MODEL, rounds: int = 60) -> None:
 
         return run
 
+    engine_module._snapshot = timed(engine_module._snapshot)
     engine._prefill = timed(engine._prefill)  # type: ignore[method-assign]
     engine.tokenizer.encode_framed = timed(engine.tokenizer.encode_framed)  # type: ignore[method-assign]
     system = engine.tokenizer.decode(engine.tokenizer.encode(survey.HANDBOOK * 20)[:4000])

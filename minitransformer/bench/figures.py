@@ -117,7 +117,7 @@ def throughput_figure(suite: SuiteResult) -> Figure:
         name: suite.series(slow)[0].timing.median / suite.series(fast)[0].timing.median
         for name, (slow, fast) in pairs.items()
     }
-    title = f"A queue that shares a prefix\nruns {next(iter(ratios.values())):.0f} times as fast"
+    title = f"A queue that shares a prefix\nruns {next(iter(ratios.values())):.1f} times as fast"
     return _ratio_bars(ratios, title, "times the rate", rows="")
 
 
@@ -168,6 +168,6 @@ def _ratio_bars(
     axes.bar_label(bars, fmt="%.2f", padding=4, bbox={"color": "white", "pad": 1})
     axes.axvline(1, color=REFERENCE, linestyle="--", zorder=1)
     axes.invert_yaxis()
-    axes.margins(x=0.12)
+    axes.margins(x=0.18)
     axes.set(title=title, xlabel=label, ylabel=rows)
     return figure

@@ -22,7 +22,8 @@ from minitransformer.model.transformer import Transformer
 def lesson_plan() -> Plan:
     """The same small model everywhere. An accelerator needs longer prompts to be kept busy."""
     if jax.default_backend() == "cpu":
-        return Plan(model_lengths=(256, 512, 1024, 2048, 4096, 8192))
+        lengths: tuple[int, ...] = (256, 512, 1024, 2048, 4096, 8192)
+        return Plan(model_lengths=lengths, attention_lengths=(*lengths, 16_384))
     lengths = (512, 1024, 2048, 4096, 8192, 16_384, 32_768)
     return Plan(
         model_lengths=lengths,

@@ -145,8 +145,8 @@ class Engine:
 
     def _run(self, request: Request) -> Generator[str, None, Reply]:
         """One request. It holds no lock between pieces, so dropping it harms nothing."""
-        model = _snapshot(self.model)
-        next_token, cache = self._prefill(model, request, self._take_cache())
+        started, model = time.perf_counter(), _snapshot(self.model)
+        next_token, cache = self._prefill(model, request, self._take_cache(), started)
         while request.stop_reason is None:
             token = next_token  # still on the device, and perhaps still being computed
             may_have_a_successor = len(request.tokens) + 1 < request.limit
@@ -162,10 +162,10 @@ class Engine:
         return request.reply()
 
     def _prefill(
-        self, model: Transformer, request: Request, cache: KVCache
+        self, model: Transformer, request: Request, cache: KVCache, started: float
     ) -> tuple[Int[Array, "1"], KVCache]:
         """Look the prompt up, compute the rest, sample the first token, and store what is new."""
-        started, options = time.perf_counter(), request.options
+        options = request.options
         if options.use_cache:
             # The store holds KV, not logits. To get those, the last token is always run.
             wanted = request.prompt[:-1][: options.max_reused]
@@ -183,7 +183,8 @@ class Engine:
         """Prefill one by one, so that each finds what the last stored. Then decode all at once."""
         cache = self._take_cache()
         for job, request in zip(jobs, requests, strict=True):
-            token, cache = self._prefill(batch.model, request, cache.with_length(0))
+            started = time.perf_counter()
+            token, cache = self._prefill(batch.model, request, cache.with_length(0), started)
             request.add(fetch(token))
             batch.add(job, cache)
         self._spare_cache.append(cache)
