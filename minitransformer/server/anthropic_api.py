@@ -13,6 +13,7 @@ parse = anthropic.parse
 _ERRORS = {
     404: "not_found_error",
     500: "api_error",
+    503: "api_error",
     OVERLOADED: "overloaded_error",
 }
 

@@ -64,9 +64,9 @@ def compare(
     )
     if is_reordered:
         return replace(found, kind="reordered")
-    is_same_talk = (shared and later[shared - 1].section == "messages") or (
-        2 * (offset + fixed[0]) > len(new[0].text)
-    )
+    # It is the same conversation if a message is shared, or most of the one that differs.
+    shares_a_message = shared > 0 and later[shared - 1].section == "messages"
+    is_same_talk = shares_a_message or 2 * (offset + fixed[0]) > len(new[0].text)
     rejoin = (
         _after_tools(old, new) or _moved_run(old, new) or (is_same_talk and _after_edit(old, new))
     )
