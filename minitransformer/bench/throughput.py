@@ -46,7 +46,8 @@ def shared_prefix(engine: Engine, plan: Plan, timer: Timer) -> SuiteResult:
 
 def batched_decode(engine: Engine, plan: Plan, timer: Timer) -> SuiteResult:
     """Time per reply token, for short prompts that share nothing. Their prefill is included."""
-    length, reply = plan.queue[2], 4 * plan.queue[3]
+    _, _, length, queued_reply = plan.queue
+    reply = 4 * queued_reply  # long enough for decode to outweigh the prefill
     prompts = [random_tokens(length, seed) for seed in range(SEQUENCES)]
     cases = {
         name: partial(_per, count * reply, engine, prompts[:count], reply, timer)

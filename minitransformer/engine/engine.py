@@ -104,7 +104,7 @@ class Engine:
         if order not in scheduler.ORDERS:
             raise ValueError(f"order must be one of {scheduler.ORDERS}, not {order!r}")
         requests = self._requests(prompts, namespace, max_new_tokens, options)
-        jobs = [self._job(number, request) for number, request in enumerate(requests)]
+        jobs = [self._job(number, request, order) for number, request in enumerate(requests)]
         if order == "longest_prefix":
             jobs = scheduler.longest_prefix_first(jobs)
         batch_cache = None
@@ -235,9 +235,9 @@ class Engine:
                 raise ValueError(f"prompt {number}: {error}") from error
         return requests
 
-    def _job(self, number: int, request: Request) -> Job:
+    def _job(self, number: int, request: Request, order: str) -> Job:
         namespace, stored = request.options.namespace, 0
-        if request.options.use_cache:
+        if request.options.use_cache and order == "longest_prefix":  # only that order asks
             stored = self.store.peek(self.model, request.prompt, namespace=namespace)
         return Job(number, request.prompt, namespace, max(request.limit - 1, 0), stored)
 

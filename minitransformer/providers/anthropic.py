@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from minitransformer.providers.fields import REQUIRED, Json, as_text, choice, count, field, objects
+from minitransformer.providers.fields import (
+    REQUIRED,
+    Json,
+    as_text,
+    choice,
+    count,
+    field,
+    objects,
+    path_of,
+)
 from minitransformer.providers.models import HOUR, MINUTES_5, Rules
 from minitransformer.providers.prompt import Block, Prompt
 from minitransformer.providers.usage import Usage
@@ -48,7 +57,7 @@ def parse(body: Json, rules: Rules) -> Prompt:
 def _content(parent: Json, name: str, at: str, section: str, role: str) -> Iterator[Block]:
     """A string is the same as one text block."""
     if isinstance(text := field(parent, name, str, list, at=at), str):
-        yield Block(f"{at}.{name}" if at else name, section, role, "text", text)
+        yield Block(path_of(name, at), section, role, "text", text)
         return
     for path, item in objects(parent, name, at):
         kind, marker = field(item, "type", str, at=path), _marker(item, path)
@@ -78,10 +87,10 @@ def _plain_result(result: Json, at: str, marker: int | None) -> tuple[Json, int 
 
 def _marker(item: Json, at: str) -> int | None:
     if "cacheControl" in item:
-        raise ValueError(f"{at}.cacheControl: the API's name for it is cache_control".lstrip("."))
+        raise ValueError(f"{path_of('cacheControl', at)}: the API's name for it is cache_control")
     if item.get("cache_control") is None:
         return None
-    control, at = field(item, "cache_control", dict, at=at), f"{at}.cache_control".lstrip(".")
+    control, at = field(item, "cache_control", dict, at=at), path_of("cache_control", at)
     choice(control, "type", {"ephemeral": None}, at, REQUIRED)
     return choice(control, "ttl", LIFETIMES, at, "5m")
 

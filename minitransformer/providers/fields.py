@@ -16,8 +16,13 @@ _NAMES = {
 }
 
 
+def path_of(name: str, at: str) -> str:
+    """`at` is the parent's path, which is empty for the body itself."""
+    return f"{at}.{name}" if at else name
+
+
 def field(parent: Json, name: str, *types: type, at: str = "", default: Any = REQUIRED) -> Any:
-    """`parent[name]`, of one of these types. `at` is the parent's path. A null is an absence."""
+    """`parent[name]`, of one of these types. A null is an absence."""
     value = parent.get(name)
     if type(value) in types:
         return value
@@ -25,20 +30,20 @@ def field(parent: Json, name: str, *types: type, at: str = "", default: Any = RE
         return default
     expected = " or ".join(_NAMES[kind] for kind in types)
     problem = f"required: give {expected}" if value is None else f"must be {expected}"
-    raise ValueError(f"{at}{'.' if at else ''}{name}: {problem}")
+    raise ValueError(f"{path_of(name, at)}: {problem}")
 
 
 def choice(parent: Json, name: str, meanings: Mapping[str, Any], at: str, default: Any) -> Any:
     """What a string field means, if it is one of those allowed."""
     value = field(parent, name, str, at=at, default=default)
     if value not in meanings:
-        raise ValueError(f"{at}{'.' if at else ''}{name}: must be one of {', '.join(meanings)}")
+        raise ValueError(f"{path_of(name, at)}: must be one of {', '.join(meanings)}")
     return meanings[value]
 
 
 def objects(parent: Json, name: str, at: str = "") -> Iterator[tuple[str, Json]]:
     """The items of an array that may be absent, each with its path."""
-    prefix = f"{at}.{name}" if at else name
+    prefix = path_of(name, at)
     for number, item in enumerate(field(parent, name, list, at=at, default=())):
         if type(item) is not dict:
             raise ValueError(f"{prefix}[{number}]: must be an object")

@@ -34,6 +34,10 @@ class Prompt:
     settings: dict[str, str] = field(default_factory=dict)  # a change loses the messages
     cache_key: str = ""  # a change loses everything
 
+    def cache_name(self, owner: str) -> str:
+        """Which cache it uses. `owner` stands for the organisation and the workspace."""
+        return ascii((owner, self.model, self.cache_key))
+
 
 @dataclass(frozen=True)
 class Layout:

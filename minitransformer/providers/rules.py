@@ -36,8 +36,7 @@ class Decision:
 
 
 def positions_of(prompt: Prompt, layout: Layout, owner: str = "") -> Positions:
-    """`owner` stands for the organisation and the workspace."""
-    root = sha256(ascii((owner, prompt.model, prompt.cache_key)).encode()).digest()
+    root = sha256(prompt.cache_name(owner).encode()).digest()
     if prompt.rules.regime == "automatic":
         return _every_step(prompt, layout, root)
     anthropic = prompt.rules.regime == "anthropic"

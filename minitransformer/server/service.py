@@ -61,16 +61,15 @@ class Service:
 
     def run(self, call: Call) -> Iterator[Progress | str]:
         """Yields a Progress, the reply's text in pieces, and a last Progress. May be dropped."""
-        namespace = ascii((call.owner, call.prompt.model, call.prompt.cache_key))
+        namespace = call.prompt.cache_name(call.owner)
         held = self.engine.store.peek(self.engine.model, call.tokens, namespace=namespace)
         decision = self._decide(call, held)
-        is_local = call.prompt.rules.regime == "local"
         stream = self.engine.stream(
             call.tokens,
             call.ask.max_tokens,
             namespace=namespace,
             max_reused=decision.usage.read,
-            max_stored=None if is_local else decision.stored_tokens,
+            max_stored=decision.stored_tokens,
             **call.ask.options,
         )
         first_piece = next(stream, "")  # the prefill
@@ -86,7 +85,8 @@ class Service:
         total = len(call.tokens)
         if call.prompt.rules.regime == "local":
             read = min(held, total - 1)
-            return rules.Decision(Usage(read, plain=total - read), total, {})
+            everything = self.engine.capacity  # the reply is stored too
+            return rules.Decision(Usage(read, plain=total - read), everything, {})
         positions = rules.positions_of(call.prompt, call.layout, call.owner)
         self.ledger.prune(call.began, MOST_ENTRIES)
         for name, tokens in zip(positions.names, positions.tokens, strict=True):

@@ -160,8 +160,8 @@ class PrefixStore:
 
     def warm_up(self, model: Transformer, cache: KVCache) -> KVCache:
         """Hash the weights and compile the copies now. Consumes the cache passed in."""
-        fingerprint(model)
         pool = self._pool_for(model, cache)
+        fingerprint(model)
         with self._changing():
             return pool.warm_up(cache)
 
