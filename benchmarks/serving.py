@@ -1,4 +1,4 @@
-"""The server's overhead and `explain`'s speed: `python -m benchmarks.serving --help`."""
+"""The speed of the server and of `explain`: `python -m benchmarks.serving --help`."""
 
 import http.client
 import json
@@ -9,6 +9,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -26,7 +29,6 @@ MARKER = {"cache_control": {"type": "ephemeral"}}
 @app.command()
 def overhead(model: str = mt.DEFAULT_MODEL, rounds: int = 60) -> None:
     """A 4,000-token hit over HTTP, less the time within it spent in the engine and tokenizing."""
-    from minitransformer.engine import engine as engine_module
     from minitransformer.server.running import LocalServer
 
     engine = mt.Engine.load(model, store=mt.PrefixStore(ttl=None), capacity=8192)
@@ -42,8 +44,10 @@ def overhead(model: str = mt.DEFAULT_MODEL, rounds: int = 60) -> None:
 
         return run
 
-    engine_module._snapshot = timed(engine_module._snapshot)
-    engine._prefill = timed(engine._prefill)  # type: ignore[method-assign]
+    engine.request = timed(engine.request)  # type: ignore[method-assign]
+    machine = engine.store.worker.machine
+    assert machine is not None
+    machine.runner = timed(machine.runner)  # type: ignore[assignment]
     engine.tokenizer.encode_framed = timed(engine.tokenizer.encode_framed)  # type: ignore[method-assign]
     system = engine.tokenizer.decode(engine.tokenizer.encode(survey.HANDBOOK * 20)[:4000])
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
@@ -58,6 +62,38 @@ def overhead(model: str = mt.DEFAULT_MODEL, rounds: int = 60) -> None:
     print(
         f"A hit of {read:,} tokens: HTTP and the rules add a median of "
         f"{statistics.median(added[1:]):.1f} ms, and at most {max(added[1:]):.1f}"
+    )
+
+
+@app.command()
+def clients(shape: str = "135M", count: int = 12, reply: int = 128, rounds: int = 3) -> None:
+    """The server's tokens a second with so many clients at once, over that with one."""
+    from minitransformer.bench.plans import Plan
+    from minitransformer.bench.timing import Timer
+    from minitransformer.bench.workloads import bench_engine, random_model
+    from minitransformer.server.running import LocalServer
+
+    engine = bench_engine(random_model(Plan(shape=shape).config), Plan.capacity)
+    engine.warm_up()
+    server = LocalServer(engine)
+
+    def ask(number: int) -> None:
+        body = _request([], [f"Client {number} asks this."]) | {"max_tokens": reply}
+        with closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
+            connection.request("POST", "/v1/messages", json.dumps(body).encode())
+            if json.load(connection.getresponse())["usage"]["output_tokens"] != reply:
+                raise ValueError("a reply was cut short")
+
+    def ask_together(how_many: int) -> None:
+        with ThreadPoolExecutor(how_many) as threads:
+            list(threads.map(ask, range(how_many)))
+
+    one, many = Timer(rounds).compare({n: partial(ask_together, n) for n in (1, count)}).values()
+    server.stop()
+    alone, together = reply / one.median, count * reply / many.median
+    print(
+        f"One client gets {alone:.0f} tokens a second, and {count} get {together:.0f} in all: "
+        f"{together / alone:.1f} times the rate"
     )
 
 

@@ -124,10 +124,7 @@ class Peer:
 def _same_model(engine: Engine, peer: Peer) -> Check:
     """Theirs resumes from a cache here, which shows that its hits do use one."""
     tokens = random_tokens(200) + random_tokens(56, seed=1)
-    with jax.default_matmul_precision(
-        "highest" if engine.model.config.dtype == "float32" else None
-    ):
-        ours = engine.generate(tokens, 1, use_cache=False).logits
+    ours = engine.generate(tokens, 1, use_cache=False).logits
     difference = largest_difference(
         ours, peer.logits(tokens[200:], peer.prefilled(200)).float().cpu()
     )

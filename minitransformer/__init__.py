@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from minitransformer.checkpoints.loading import load as load
     from minitransformer.checkpoints.loading import load_tokenizer as load_tokenizer
     from minitransformer.engine.engine import Engine as Engine
+    from minitransformer.engine.prefix_store import PrefixStore as PrefixStore
     from minitransformer.engine.reply import Reply as Reply
     from minitransformer.model.cache import KVCache as KVCache
     from minitransformer.model.config import Config as Config
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from minitransformer.model.sharding import shard as shard
     from minitransformer.model.transformer import Transformer as Transformer
     from minitransformer.store.block_hash import BlockHashIndex as BlockHashIndex
-    from minitransformer.store.prefix_store import PrefixStore as PrefixStore
     from minitransformer.store.radix import RadixIndex as RadixIndex
     from minitransformer.traffic.template import PromptTemplate as PromptTemplate
 
@@ -30,7 +30,7 @@ _MODULE_OF = {
     "Config": "model.config",
     "Engine": "engine.engine",
     "KVCache": "model.cache",
-    "PrefixStore": "store.prefix_store",
+    "PrefixStore": "engine.prefix_store",
     "PromptTemplate": "traffic.template",
     "RadixIndex": "store.radix",
     "Reply": "engine.reply",

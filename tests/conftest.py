@@ -1,11 +1,7 @@
-import jax
 import pytest
 from hypothesis import settings
 
 from tests.helpers import small_model
-
-# GPUs and TPUs multiply float32 at lower precision unless told otherwise.
-jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")

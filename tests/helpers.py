@@ -14,6 +14,7 @@ import minitransformer as mt
 from minitransformer.bench.plans import Plan
 
 TOLERANCE = 1e-4
+TOKEN_BYTES = mt.Config().kv_bytes_per_token
 BIASES = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
 FAMILIES = {
     "llama": {},
@@ -31,6 +32,9 @@ SMALL_PLAN = Plan(
     contexts=(10, 30),
     cases=((0, 16), (30, 5), (30, 1)),
     queue=(3, 30, 5, 3),
+    arrivals=4,
+    loads=(1, 2),
+    long_prompt=40,
     matrix_size=64,
     stream_bytes=2**16,
     capacity=64,

@@ -1,5 +1,6 @@
 """Request bodies, and two ways to send one: to the bare rules, or through an SDK to a server."""
 
+import time
 import uuid
 
 import anthropic
@@ -75,6 +76,13 @@ def start_server(max_bytes=2**25, **options):
     server = LocalServer(engine, "tiny", clock=(clock := Clock()), **options)
     server.engine, server.clock = engine, clock
     return server
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 class Sdks:

@@ -9,7 +9,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/*.md")])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/serving.md", "docs/bill.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", "docs/experiments.md", "docs/serving.md", "docs/bill.md"]
+)
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples

@@ -223,7 +223,7 @@ r"""
 - With a cache, a step is linear in the context. It is not constant.
 
 **To read.** Shazeer, [Fast Transformer Decoding](https://arxiv.org/abs/1911.02150), section 2.4.
-In the package: [inference.py](../minitransformer/model/inference.py).
+In the package: `extend` in [cache.py](../minitransformer/model/cache.py).
 
 Next: [4. What does the cache cost to hold and compile?](04_cache_costs.ipynb) ·
 [All lessons](README.md)

@@ -50,14 +50,15 @@ assert np.allclose(hit, cold, atol=1e-4)
 
 # %% [markdown]
 r"""
-An `Engine` does the same, with a store that finds the longest matching prefix and copies its KV
-into the request's cache. `warm_up` compiles everything first, so that no timing below includes it.
+An `Engine` does the same, with a store that finds the longest matching prefix. It keeps KV in small
+pieces of memory called *pages*, so a request can read the stored ones where they lie, with no need
+to copy the prefix. `warm_up` compiles everything first, so that no timing below includes it.
 `max_new_tokens=0` reads a prompt and writes nothing.
 """
 
 # %%
 engine = bench_engine(model, plan.capacity)
-engine.warm_up()
+engine.warm_up(batches=False)
 
 engine.generate(prefix, max_new_tokens=0)
 reply = engine.generate(prefix + suffix, max_new_tokens=1)
@@ -99,9 +100,9 @@ figures, nearer to the second the more of its work is attention.
 
 ## What it does save
 
-Now we time the first token, through the engine, so that finding the prefix and copying its KV are
-counted too. This is the slowest cell of the lesson. Grey lines are the same experiment, cold above
-and hit below, on a device recorded in the repository.
+Now we time the first token, through the engine, so that finding the prefix is counted too. This is
+the slowest cell of the lesson. Grey lines are the same experiment, cold above and hit below, on a
+device recorded in the repository.
 """
 
 # %%
@@ -115,11 +116,9 @@ Three things to see. On a GPU, fixed costs can hide them at the shorter prefixes
 
 - The longer the prefix and the shorter the suffix, the larger the gain. So a claim such as "caching
   makes it 16 times faster" means nothing without both lengths.
-- The hit's line is not flat. A stored prefix is not free: it is copied, and every new token attends
-  to all of it.
-- In the right panel, the gain at 4,000 usually falls short of what we counted in FLOPs. Besides the
-  look-up and the copy, the 200 new tokens are padded to one of the few sizes that are compiled, and
-  every call has a fixed cost.
+- The hit's line is not flat. A stored prefix is not free: every new token attends to all of it.
+- In the right panel, the gain at 4,000 usually falls short of what we counted in FLOPs. The 200 new
+  tokens are padded to one of the few sizes that are compiled, and every call has a fixed cost.
 
 ## The rest of the reply
 
@@ -236,7 +235,7 @@ r"""
 
 **To read.** Zheng and others, [SGLang](https://arxiv.org/abs/2312.07104), section 3. Kwon and
 others, [PagedAttention](https://arxiv.org/abs/2309.06180), on sharing KV without copying it. In
-the package: `_run` in [engine.py](../minitransformer/engine/engine.py).
+the package: `borrow` in [paged_store.py](../minitransformer/store/paged_store.py).
 
 Next: [7. Does caching change the answer?](07_same_answer.ipynb) · [All lessons](README.md)
 """

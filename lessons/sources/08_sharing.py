@@ -295,7 +295,7 @@ others, [PagedAttention](https://arxiv.org/abs/2309.06180). Qin and others,
 [Mooncake](https://arxiv.org/abs/2407.00079), which publishes real traces. In the package:
 [radix.py](../minitransformer/store/radix.py),
 [block_hash.py](../minitransformer/store/block_hash.py) and
-[scheduler.py](../minitransformer/engine/scheduler.py).
+[ordering.py](../minitransformer/engine/ordering.py).
 
 Next: [9. Why are my reads 0?](09_reads.ipynb) · [All lessons](README.md)
 """

@@ -19,41 +19,36 @@ from minitransformer.model.transformer import Transformer
 TOLERANCE = 1e-4
 _LLAMA = replace(SHAPES["15M"], num_layers=2)
 _GPT2 = Config(family="gpt2", context_length=1024, num_kv_heads=4, tied_embeddings=True)
-# The default precision and bfloat16 round more coarsely: their drift is shown, and not judged.
 _RUNS = (
-    ("Llama, float32", _LLAMA, "highest", TOLERANCE),
-    ("GPT-2, float32", _GPT2, "highest", TOLERANCE),
-    ("Llama, float32 at default precision", _LLAMA, "default", None),
-    ("Llama, bfloat16", replace(_LLAMA, dtype="bfloat16"), "default", None),
+    ("Llama, float32", _LLAMA, TOLERANCE),
+    ("GPT-2, float32", _GPT2, TOLERANCE),
+    # bfloat16 rounds more coarsely: its drift is shown, and not judged.
+    ("Llama, bfloat16", replace(_LLAMA, dtype="bfloat16"), None),
 )
 
 
 def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
     """Uses small models of its own, so that the bound means the same for every plan."""
     checks = []
-    for title, config, precision, bound in _RUNS:
+    for title, config, bound in _RUNS:
         timer.progress(title)
-        for name, difference in differences(random_model(config), precision).items():
+        for name, difference in differences(random_model(config)).items():
             checks.append(Check(f"{title}: {name}", difference, bound))
     return SuiteResult(checks=checks)
 
 
-def differences(model: Transformer, precision: str = "highest") -> dict[str, float | None]:
-    """The largest logit differences. The plain pass always runs at the highest precision."""
+def differences(model: Transformer) -> dict[str, float | None]:
+    """The largest logit differences."""
     tokens, length, capacity = random_tokens(320), 312, 512
-    with jax.default_matmul_precision("highest"):
-        plain = np.asarray(jax.jit(Transformer.__call__)(model, np.array(tokens)))
-    with jax.default_matmul_precision(precision):
-        cold, cache = prefill(
-            model, tokens[:length], KVCache.empty(model.config, capacity), donate=True
-        )
-        decoded = []
-        for token in tokens[length:]:
-            logits, cache = decode(model, token, cache, donate=True)
-            decoded.append(logits)
-        engine = bench_engine(model, capacity)
-        engine.generate(tokens[: length - 12], 0)
-        hit = engine.generate(tokens[:length], 1)
+    plain = np.asarray(jax.jit(Transformer.__call__)(model, np.array(tokens)))
+    cold, cache = prefill(model, tokens[:length], KVCache.empty(model.config, capacity))
+    decoded = []
+    for token in tokens[length:]:
+        logits, cache = decode(model, token, cache, donate=True)
+        decoded.append(logits)
+    engine = bench_engine(model, capacity)
+    engine.generate(tokens[: length - 12], 0)
+    hit = engine.generate(tokens[:length], 1)
     if hit.cached_tokens != length - 12:
         raise ValueError(f"expected a hit of {length - 12} tokens, not {hit.cached_tokens}")
     return {

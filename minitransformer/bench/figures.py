@@ -10,6 +10,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 
 from minitransformer.bench.results import Measurement, SuiteResult
 from minitransformer.bench.scaling import size_of
+from minitransformer.bench.serving import WAITS, finding_name, loads_in
 from minitransformer.bench.tables import case_name
 from minitransformer.colours import ATTENTION, COMPUTED, REFERENCE, REUSED, WHOLE_MODEL
 from minitransformer.plotting import new_figure
@@ -121,6 +122,30 @@ def throughput_figure(suite: SuiteResult) -> Figure:
     return _ratio_bars(ratios, title, "times the rate", rows="")
 
 
+def serving_figure(suite: SuiteResult) -> Figure:
+    figure, panels = new_figure(2)
+    loads, titles = loads_in(suite), ("wait for the first token", "wait between tokens")
+    for axes, wait, title in zip(panels, WAITS, titles, strict=True):
+        medians = {}
+        for policy, colour, marker in [
+            ("static", REFERENCE, "s"),
+            ("continuous", WHOLE_MODEL, "o"),
+        ]:
+            for percentile, name, line in [(99, "99th percentile", ":"), (50, "median", "-")]:
+                names = (finding_name(policy, wait, percentile, load) for load in loads)
+                times = [1000 * (suite.findings[each] or 0) for each in names]
+                axes.plot(loads, times, marker + line, color=colour, label=f"{policy}, {name}")
+            medians[policy] = times[-1]
+        axes.set(xlabel="load (1 keeps an unbatched engine just busy)", ylabel=f"{title} (ms)")
+        axes.set(xticks=loads, ylim=(0, 1.45 * axes.get_ylim()[1]))  # room for the legend
+        axes.set_title(
+            f"At a load of {loads[-1]:g}, the median {title}\nis {medians['continuous']:,.0f} ms "
+            f"if continuous, {medians['static']:,.0f} ms if static"
+        )
+        axes.legend(frameon=False, loc="upper left")
+    return figure
+
+
 def transformers_figure(suite: SuiteResult) -> Figure:
     pairs = zip(suite.series("minitransformer"), suite.series("transformers"), strict=True)
     ratios = {case_name(ours): ours.timing.median / peer.timing.median for ours, peer in pairs}
@@ -135,6 +160,7 @@ FIGURES: dict[str, Callable[[SuiteResult], Figure]] = {
     "decode": decode_figure,
     "roofline": roofline_figure,
     "throughput": throughput_figure,
+    "serving": serving_figure,
     "transformers": transformers_figure,
 }
 

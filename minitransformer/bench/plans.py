@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 import jax
-import psutil
 
 from minitransformer.model.config import BYTES_PER_NUMBER, Config
 from minitransformer.model.costs import weight_bytes
 from minitransformer.model.shapes import SHAPES
+from minitransformer.store.pool import free_bytes
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Plan:
     )
     # requests, their shared prefix, and the new tokens in and out of each
     queue: tuple[int, int, int, int] = (100, 4000, 32, 16)
+    arrivals: int = 32  # requests at each load
+    loads: tuple[float, ...] = (0.5, 1, 1.5, 2)
+    long_prompt: int = 3000  # prefilled while another request streams
     matrix_size: int = 2048
     stream_bytes: int = 2**29  # read to measure bandwidth; far more than a processor caches
     capacity: int = 8192  # one for every suite, so that they share compiled code
@@ -106,15 +109,8 @@ def bytes_needed(plan: Plan) -> int:
     return weight_bytes(config) + max(extras) + 2**29  # and room for XLA to work in
 
 
-def free_bytes() -> int:
-    stats = jax.devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available
-
-
 def check_fits(plan: Plan, copies: int = 1) -> None:
-    needed, free = copies * bytes_needed(plan), free_bytes()
+    needed, free = copies * bytes_needed(plan), free_bytes(jax.devices()[0])
     if needed > free:
         raise ValueError(
             f"shape {plan.shape} in {plan.dtype} needs about {needed / 1e9:.1f} GB, "

@@ -34,7 +34,7 @@ def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
 def hit_against_cold(
     engine: Engine, prefixes: Sequence[int], suffixes: Sequence[int], timer: Timer
 ) -> list[Measurement]:
-    """A hit's time includes the look-up, and copying the prefix's KV out of the store."""
+    """A hit's time includes the look-up, and the copy of its last partial page."""
     timer.progress("storing the prefix")
     hits = Hits(engine, max(prefixes))
     cases = {}

@@ -9,7 +9,15 @@ from typing import Any
 from rich.console import Console
 from rich.markdown import Markdown
 
-from minitransformer.bench import decode, equivalence, prefix, roofline, scaling, throughput
+from minitransformer.bench import (
+    decode,
+    equivalence,
+    prefix,
+    roofline,
+    scaling,
+    serving,
+    throughput,
+)
 from minitransformer.bench.environment import describe_environment
 from minitransformer.bench.figures import FIGURES
 from minitransformer.bench.plans import Plan, check_fits
@@ -27,6 +35,7 @@ SUITES: dict[str, Suite] = {
     "decode": decode.run,
     "roofline": roofline.run,
     "throughput": throughput.run,
+    "serving": serving.run,
 }
 
 

@@ -16,11 +16,11 @@ from minitransformer.bench.plans import Plan, with_head_width
 from minitransformer.bench.results import Check, Measurement, SuiteResult
 from minitransformer.bench.timing import Timer
 from minitransformer.bench.workloads import Steps, random_model, step_measurement
+from minitransformer.kernels.tiled import dense_attention
+from minitransformer.kernels.tuning import Tuning, default_tuning
 from minitransformer.model import costs
-from minitransformer.model.attention import tiled_attention
 from minitransformer.model.config import Config
 from minitransformer.model.transformer import Transformer
-from minitransformer.model.tuning import tuning
 
 SERIES = ("attention_n", "model_n", "attention_d", "model_d")
 
@@ -86,20 +86,22 @@ def model_against_d(
     return [step_measurement("model_d", each, 0, length, timings[each]) for each in configs]
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="tuning")
 def attention_as_in_prefill(
-    queries: Float[Array, "K G T H"], keys: Float[Array, "K T H"], values: Float[Array, "K T H"]
+    queries: Float[Array, "K G T H"],
+    keys: Float[Array, "K T H"],
+    values: Float[Array, "K T H"],
+    tuning: Tuning,
 ) -> Float[Array, "K G T H"]:
     """A chunk of queries at a time, each over the keys up to its own end."""
     length = queries.shape[2]
 
     def attend(positions: Array) -> Array:
         chunk = jnp.take(queries, positions, axis=2, mode="clip")
-        return tiled_attention(
-            chunk, keys, values, positions, jnp.minimum(positions[-1] + 1, length)
-        )
+        end = jnp.minimum(positions[-1] + 1, length)
+        return dense_attention(chunk, keys, values, positions, end, tuning.key_tile)
 
-    size = min(tuning().chunk_sizes[-1], length)
+    size = min(tuning.chunk_sizes[-1], length)
     chunks = jax.lax.map(attend, jnp.arange(length + -length % size).reshape(-1, size))
     return jnp.moveaxis(chunks, 0, 2).reshape(*queries.shape[:2], -1, queries.shape[3])[
         :, :, :length
@@ -129,7 +131,8 @@ def _attention_case(config: Config, length: int) -> Callable[[], Array]:
         return jax.device_put(numbers.astype(config.dtype))
 
     kv_heads, group = config.num_kv_heads, config.num_heads // config.num_kv_heads
-    return partial(attention_as_in_prefill, draw(kv_heads, group), draw(kv_heads), draw(kv_heads))
+    inputs = draw(kv_heads, group), draw(kv_heads), draw(kv_heads)
+    return partial(attention_as_in_prefill, *inputs, default_tuning())
 
 
 def xla_flops(config: Config, length: int) -> float:

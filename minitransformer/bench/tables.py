@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minitransformer.bench.results import Measurement, Result, SuiteResult
+from minitransformer.bench.serving import PERCENTILES, POLICIES, WAITS, finding_name, loads_in
 from minitransformer.bench.timing import Timing
 
 _SCALING_TITLES = {
@@ -21,6 +22,7 @@ _PAIRS = (
     ("uncached_request", "queued_request", "times the rate"),
     ("solo_token", "batched_token", "times the rate"),
     ("arrival_order", "longest_prefix_order", "times the rate"),
+    ("longest_pause", "whole_prefill", "pause / prefill"),
     ("minitransformer", "transformers", "ours / theirs"),
 )
 
@@ -48,8 +50,12 @@ def suite_markdown(name: str, suite: SuiteResult) -> str:
     if suite.series("step"):
         parts.append(_roofline_table(suite.series("step")))
     parts += [_pair_table(suite, *pair) for pair in _PAIRS if suite.series(pair[0])]
-    if suite.findings:
-        rows = [(key.replace("_", " "), _number(value)) for key, value in suite.findings.items()]
+    if loads_in(suite):
+        for wait in WAITS:
+            parts += [f"Milliseconds, {wait.replace('_', ' ')}:", _waits_table(suite, wait)]
+    findings = {key: value for key, value in suite.findings.items() if " at " not in key}
+    if findings:
+        rows = [(key.replace("_", " "), _number(value)) for key, value in findings.items()]
         parts.append(_table(("finding", "value"), rows))
     if suite.checks:
         parts.append(_checks_table(suite))
@@ -92,6 +98,17 @@ def _pair_table(suite: SuiteResult, first: str, second: str, ratio: str) -> str:
     ]
     times = (f"{series.replace('_', ' ')}, ms" for series in (first, second))
     return _table(("cached + new", *times, ratio, "compile s"), rows)
+
+
+def _waits_table(suite: SuiteResult, wait: str) -> str:
+    columns = [(policy, percentile) for percentile in PERCENTILES for policy in POLICIES]
+
+    def cell(load: float, policy: str, percentile: int) -> str:
+        return _number(1000 * (suite.findings[finding_name(policy, wait, percentile, load)] or 0))
+
+    rows = [[f"{load:g}", *(cell(load, *each) for each in columns)] for load in loads_in(suite)]
+    names = (f"{policy}, {'median' if at == 50 else f'p{at}'}" for policy, at in columns)
+    return _table(("load", *names), rows)
 
 
 def _checks_table(suite: SuiteResult) -> str:

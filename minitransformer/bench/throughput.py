@@ -9,8 +9,8 @@ from minitransformer.bench.results import SuiteResult
 from minitransformer.bench.timing import Seconds, Timer
 from minitransformer.bench.workloads import bench_engine, random_tokens, step_measurement
 from minitransformer.engine.engine import Engine
+from minitransformer.engine.prefix_store import PrefixStore
 from minitransformer.model.transformer import Transformer
-from minitransformer.store.prefix_store import PrefixStore
 
 SEQUENCES, TENANTS, REQUESTS_PER_TENANT = 8, 3, 4
 

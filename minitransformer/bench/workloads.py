@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
+from dataclasses import replace
 
+import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array
@@ -11,12 +13,12 @@ from minitransformer.bench.results import Measurement
 from minitransformer.bench.timing import Seconds, Timing
 from minitransformer.checkpoints.tiny import tiny_tokenizer
 from minitransformer.engine.engine import Engine
+from minitransformer.engine.prefix_store import PrefixStore
 from minitransformer.model.cache import KVCache
 from minitransformer.model.config import Config
 from minitransformer.model.costs import step_flops
 from minitransformer.model.inference import decode, prefill
 from minitransformer.model.transformer import Transformer
-from minitransformer.store.prefix_store import PrefixStore
 
 DECODE_STEPS = 16
 
@@ -47,7 +49,7 @@ class Steps:
         if cached + new > len(self.tokens):
             raise ValueError(f"{cached + new:,} tokens exceed a capacity of {len(self.tokens):,}")
         tokens = self.tokens[cached : cached + new]
-        cache = self.cache.with_length(cached)
+        cache = replace(self.cache, length=jax.device_put(np.int32(cached)))
         if new == 1:
             logits, self.cache = decode(self.model, tokens[0], cache, donate=True)
         else:
@@ -69,14 +71,12 @@ def cold_request(engine: Engine, length: int) -> Seconds:
 
 def time_per_token(engine: Engine, context: int, *, use_cache: bool) -> Seconds:
     """The mean over some decode steps of one reply, with sampling and detokenizing."""
-    stream = engine.stream(random_tokens(context), 2 + DECODE_STEPS, use_cache=use_cache)
-    next(stream), next(stream)  # the prefill, and a step that may overlap the store's write
+    stream = engine.stream(random_tokens(context), 1 + DECODE_STEPS, use_cache=use_cache)
+    next(stream)  # the prefill
     started = time.perf_counter()
     for _ in range(DECODE_STEPS):
         next(stream)
-    seconds = Seconds((time.perf_counter() - started) / DECODE_STEPS)
-    list(stream)  # lets the engine keep its cache for the next request
-    return seconds
+    return Seconds((time.perf_counter() - started) / DECODE_STEPS)
 
 
 class Hits:

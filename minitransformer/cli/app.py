@@ -104,7 +104,9 @@ def chat(
 def bench(
     suite: Annotated[
         str,
-        typer.Argument(help="scaling, prefix, decode, roofline, throughput, equivalence or all."),
+        typer.Argument(
+            help="scaling, prefix, decode, roofline, throughput, serving, equivalence or all."
+        ),
     ],
     full: Annotated[
         bool, typer.Option("--full/--quick", help="Quick takes about a minute a suite.")

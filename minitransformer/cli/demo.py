@@ -21,7 +21,6 @@ LAYOUTS = {
 }
 
 
-@jax.default_matmul_precision("highest")  # an accelerator's default would blur the comparison
 def run_demo(model_name: str) -> None:
     output.print(printable(f"Loading {model_name} on {jax.devices()[0].device_kind}"))
     started = time.perf_counter()

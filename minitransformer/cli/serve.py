@@ -1,5 +1,7 @@
 """The `serve` command."""
 
+import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,11 +9,11 @@ from pathlib import Path
 
 from minitransformer.cli.loading import load_engine
 from minitransformer.cli.terminal import notice, notices, printable
+from minitransformer.engine.prefix_store import PrefixStore
 from minitransformer.model.checks import check_integer, check_number
 from minitransformer.server.app import Routes
 from minitransformer.server.reporting import Reporter
 from minitransformer.server.running import Server, listen
-from minitransformer.store.prefix_store import PrefixStore
 
 MOST_TIME_SCALE = 10_000
 
@@ -33,7 +35,7 @@ def run_server(
         engine = load_engine(model, store=store, capacity=capacity, dtype=dtype)
         server = Server(Routes(engine, model, reporter, clock), listener)
         with notices.status("Compiling"):
-            engine.warm_up(batches=False)
+            engine.warm_up()
         _show(f"Serving at {server.url}. {model} writes every reply, and any key will do.")
         notice(f'  Anthropic(base_url="{server.url}", api_key="any")')
         notice(f'  OpenAI(base_url="{server.url}/v1", api_key="any")')
@@ -51,4 +53,7 @@ def scaled_clock(scale: float) -> Callable[[], float]:
 
 
 def _show(line: str) -> None:
-    print(printable(line), flush=True)
+    try:
+        print(printable(line), flush=True)
+    except OSError:  # nobody reads the console any more, as after `| head`; clients still matter
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

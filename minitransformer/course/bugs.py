@@ -9,10 +9,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from minitransformer.model.attention import causal_scores
+from minitransformer.model.array_checks import checked_tokens
+from minitransformer.model.attention import causal_attention
 from minitransformer.model.cache import KVCache
 from minitransformer.model.inference import prefill
-from minitransformer.model.transformer import Transformer, checked_tokens
+from minitransformer.model.transformer import Transformer
 
 MOST_TOKENS = 60
 CAPACITY = 64  # everything is padded to this, so that it compiles once
@@ -71,12 +72,13 @@ def _suffix_pass(
     positions = jnp.where(restart, slots - cache.length, slots)  # the bug: counting from 0 again
     seen_from = jnp.where(slots < count + stale, 0, 2 * CAPACITY)  # the bug: leftovers are visible
     seen_from = jnp.where(slots < count, slots, seen_from)
-    x = model.embed(tokens, positions)
-    for block, old_keys, old_values in zip(model.blocks, cache.keys, cache.values, strict=True):
-        queries, keys, values = block.before_attention(x, positions)
-        keys, values = jnp.where(is_new, keys, old_keys), jnp.where(is_new, values, old_values)
-        scores = causal_scores(queries, keys, slots + look_ahead, seen_from)  # the bug: one ahead
-        x = block.after_attention(x, jnp.einsum("KGTS,KSH->KGTH", jax.nn.softmax(scores), values))
+
+    def attend(layer: int, queries: Array, keys: Array, values: Array) -> Array:
+        keys = jnp.where(is_new, keys, cache.keys[layer])
+        values = jnp.where(is_new, values, cache.values[layer])
+        return causal_attention(queries, keys, values, slots + look_ahead, seen_from)  # one ahead
+
+    x = model.run_layers(tokens, positions, attend)
     return model.unembed(x[count - 1][None])[0]
 
 

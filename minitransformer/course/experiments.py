@@ -46,19 +46,17 @@ def decode_after_hit_and_cold(engine: Engine, length: int, timer: Timer) -> list
     return [step_measurement(name, engine.model.config, length, 1, timings[name]) for name in cases]
 
 
-@jax.default_matmul_precision("highest")  # as in the lessons
 def lesson_2(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
     """As a suite. It uses the lesson's model and sizes, not those passed in."""
     plan = lesson_plan()
     return scaling.run(random_model(plan.config), plan, timer)
 
 
-@jax.default_matmul_precision("highest")
 def lesson_6(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
     """As a suite. It uses the lesson's model and sizes, not those passed in."""
     plan = lesson_plan()
     engine = bench_engine(random_model(plan.config), plan.capacity)
-    engine.warm_up()
+    engine.warm_up(batches=False)
     return SuiteResult(
         hit_against_cold(engine, plan.prefixes, plan.suffixes, timer)
         + decode_after_hit_and_cold(engine, plan.prefixes[-1] + plan.suffixes[-1], timer)

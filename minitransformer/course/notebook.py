@@ -19,8 +19,6 @@ RESULTS = Path(minitransformer.__file__).parent.parent / "benchmarks" / "results
 
 
 def start() -> None:
-    # Accelerators cut corners in float32 unless told not to, and the lessons compare numbers.
-    jax.config.update("jax_default_matmul_precision", "highest")
     environment = describe_environment()
     print(
         f"Running on {device_name(environment)} ({environment['backend']}), JAX {jax.__version__}"

@@ -1,44 +1,37 @@
 """The engine: a model, its tokenizer and a prefix store, put to work on prompts."""
 
-import time
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Int
 
 from minitransformer import DEFAULT_MODEL
 from minitransformer.checkpoints.chat_template import Message
 from minitransformer.checkpoints.loading import load, load_tokenizer
 from minitransformer.checkpoints.tokenizer import Tokenizer
-from minitransformer.engine import scheduler
-from minitransformer.engine.batch import Batch
-from minitransformer.engine.compiling import compile_batches, compile_steps
+from minitransformer.engine.ordering import ORDERS, longest_prefix_first
+from minitransformer.engine.prefix_store import PrefixStore
 from minitransformer.engine.reply import Reply, Stream
-from minitransformer.engine.request import Options, Request, fetch
-from minitransformer.engine.scheduler import Job
-from minitransformer.model.cache import KVCache
+from minitransformer.engine.request import Cancelled, Options, Request
+from minitransformer.engine.snapshot import Snapshot
+from minitransformer.model.array_checks import checked_tokens
 from minitransformer.model.checks import check_integer, check_type
-from minitransformer.model.inference import forward_in_place, prefill
-from minitransformer.model.sharding import empty_cache, mesh_of
-from minitransformer.model.transformer import Tokens, Transformer, checked_tokens
-from minitransformer.model.tuning import tuning
+from minitransformer.model.transformer import Tokens, Transformer
 from minitransformer.store.drawing import StoreDrawing
-from minitransformer.store.prefix_store import PrefixStore
 
-DEFAULT_CACHE_BYTES = 2**30
+DEFAULT_CAPACITY_BYTES = 2**30
 Prompt = str | Tokens
 
 
 class Engine:
-    """Generates text, and reuses the KV of earlier prompts. Safe to use from many threads.
+    """Generates text, and reuses the KV of earlier prompts. Calls from many threads are batched.
 
-    Each running request has a cache of `capacity` tokens, for its prompt and its reply. By default
-    that is the model's context, or what fits in 1 GiB if that is less.
+    `capacity` is the most tokens that a prompt and its reply may have together. By default that is
+    the model's context, or what fits in 1 GiB if that is less.
     """
 
     def __init__(
@@ -54,11 +47,10 @@ class Engine:
         check_type("tokenizer", tokenizer, Tokenizer)
         check_type("store", store, PrefixStore)
         if capacity is None:
-            capacity = DEFAULT_CACHE_BYTES // model.config.kv_bytes_per_token
+            capacity = DEFAULT_CAPACITY_BYTES // model.config.kv_bytes_per_token
         check_integer("capacity", capacity, minimum=1)
         self.model, self.tokenizer, self.store = model, tokenizer, store
         self.capacity = min(capacity, model.config.context_length)
-        self._spare_cache: deque[KVCache] = deque(maxlen=1)  # saves allocating one per request
 
     @classmethod
     def load(
@@ -75,7 +67,9 @@ class Engine:
 
     def generate(self, prompt: Prompt, max_new_tokens: int = 64, **options: Any) -> Reply:
         """Continue a text or a list of token ids. For the options, see `Options`."""
-        return self.stream(prompt, max_new_tokens, **options).reply
+        request = self.request(prompt, max_new_tokens, **options)
+        self._run_all([request], at_once=1)
+        return request.reply()
 
     def chat(self, messages: Sequence[Message], max_new_tokens: int = 64, **options: Any) -> Reply:
         """Answer a conversation."""
@@ -83,7 +77,7 @@ class Engine:
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 64, **options: Any) -> Stream:
         """Check a request now, and return the iterator that will run it."""
-        return Stream(self._run(self._request(prompt, max_new_tokens, **options)))
+        return Stream(self._pieces(self.request(prompt, max_new_tokens, **options)))
 
     def generate_many(
         self,
@@ -95,117 +89,121 @@ class Engine:
         namespace: str | Sequence[str] = "",
         **options: Any,
     ) -> list[Reply]:
-        """Serve a queue in that `order`, decoding in batches. Replies are in the prompts' order.
+        """Serve a queue in that `order`, `batch_size` at once. Replies are in the prompts' order.
 
         `namespace` is one for all, or a list with one for each. All are checked before any runs.
         """
-        batch_size = tuning().batch_sizes[-1] if batch_size is None else batch_size
+        batch_size = self.store.tuning.batch_sizes[-1] if batch_size is None else batch_size
         check_integer("batch_size", batch_size, minimum=1)
-        if order not in scheduler.ORDERS:
-            raise ValueError(f"order must be one of {scheduler.ORDERS}, not {order!r}")
-        requests = self._requests(prompts, namespace, max_new_tokens, options)
-        jobs = [self._job(number, request, order) for number, request in enumerate(requests)]
+        if order not in ORDERS:
+            raise ValueError(f"order must be one of {ORDERS}, not {order!r}")
+        queue = requests = self._requests(prompts, namespace, max_new_tokens, options)
+        for request in requests:
+            request.batch_size = max(request.batch_size, batch_size)
         if order == "longest_prefix":
-            jobs = scheduler.longest_prefix_first(jobs)
-        batch_cache = None
-        for members in scheduler.batches(jobs, batch_size, self.capacity):
-            if len(members) == 1 or max_new_tokens < 2:  # nothing to decode together
-                for job in members:
-                    list(self._run(requests[job.number]))
-            else:
-                rows = min(
-                    size for size in (*tuning().batch_sizes, batch_size) if size >= len(members)
-                )
-                batch = Batch(_snapshot(self.model), batch_cache or self._new_cache(), rows)
-                self._run_together(batch, members, [requests[job.number] for job in members])
-                batch_cache = batch.cache
+            tokens, scopes = [r.tokens for r in requests], [r.scope for r in requests]
+            stored = self.store.ask(lambda: list(map(self.store.index.peek, tokens, scopes)))
+            queue = [requests[number] for number in longest_prefix_first(tokens, scopes, stored)]
+        self._run_all(queue, batch_size)
         return [request.reply() for request in requests]
 
     def warm(self, prefix: Prompt, *, namespace: str = "") -> int:
         """Store a prefix ahead of the traffic that needs it. Returns how many tokens are stored."""
-        request = self._request(prefix, 0, namespace=namespace)
-        list(self._run(request))
-        return self.store.peek(self.model, request.prompt, namespace=namespace)
+        request = self.request(prefix, 0, namespace=namespace)
+        self._run_all([request], at_once=1)
+        return self.store.peek(self.model, request.tokens, namespace=namespace)
 
     def warm_up(self, *, batches: bool = True) -> None:
-        """Compile every shape now, so that no request has to. Stores nothing.
+        """Take the pool's memory and compile every shape now, so that no request has to.
 
-        `batches=False` leaves out what only `generate_many` needs. A `batch_size` above the default
-        still compiles, when first used.
+        `batches=False` is for a program that runs one request at a time. A `batch_size` above the
+        default still compiles, when first used.
         """
-        cache = self.store.warm_up(self.model, self._take_cache())
-        cache = compile_steps(self.model, cache.with_length(0))
-        if batches:
-            compile_batches(self.model, cache, self._new_cache())
-        self._spare_cache.append(cache)
+        model, worker = self.request([0], 0).model, self.store.worker  # which hashes the weights
+        batch_sizes = self.store.tuning.batch_sizes if batches else (1,)
+        worker.call(lambda: worker.machine_for(model).reserve(self.capacity))
+        worker.call(lambda: worker.machine_for(model).warm_up(model, batch_sizes))
 
     def show_store(self) -> StoreDrawing:
         """The store's counters and its tree, with the text. Print it, or show it in a notebook."""
         return StoreDrawing(self.store.runs(), self.tokenizer.spell, self.store.stats())
 
-    def _run(self, request: Request) -> Generator[str, None, Reply]:
-        """One request. It holds no lock between pieces, so dropping it harms nothing."""
-        started, model = time.perf_counter(), _snapshot(self.model)
-        next_token, cache = self._prefill(model, request, self._take_cache(), started)
-        while request.stop_reason is None:
-            token = next_token  # still on the device, and perhaps still being computed
-            may_have_a_successor = len(request.tokens) + 1 < request.limit
-            if may_have_a_successor:
-                # JAX returns at once, so the device runs the next step while Python deals with
-                # this token. If this one ends the reply, that step is wasted.
-                logits, cache = forward_in_place(model, token, 1, cache)
-                next_token = request.sample(logits)
-            yield request.add(fetch(token))
-        if len(request.tokens) > 1:
-            self._store(model, request, cache)
-        self._spare_cache.append(cache)
+    # `request`, `submit` and `cancel` are what the calls above, and the server, are made of.
+
+    def request(self, prompt: Prompt, max_new_tokens: int, **options: Any) -> Request:
+        """A checked request, which has not been submitted."""
+        return self._request(Snapshot(self.model), prompt, max_new_tokens, options)
+
+    def submit(self, request: Request) -> None:
+        """Put a request in line, and return at once."""
+        self.store.worker.post(partial(self._enqueue, request))
+
+    def cancel(self, request: Request, reason: str = "the request was cancelled") -> None:
+        """End a request before the next step, and free its pages. One that is over is left so."""
+        self.store.worker.post(lambda: self._end(request, reason))
+
+    def _enqueue(self, request: Request) -> None:
+        try:
+            machine = self.store.worker.machine_for(request.model)
+        except Exception as error:
+            request.end(error)
+        else:
+            machine.reserve(self.capacity)
+            if not request.is_over:
+                machine.scheduler.waiting.append(request)
+
+    def _end(self, request: Request, reason: str) -> None:
+        request.end(Cancelled(reason))
+        if self.store.worker.machine is not None:
+            self.store.worker.machine.remove_those_over()
+
+    def _run_all(self, requests: Sequence[Request], at_once: int) -> None:
+        """As each request ends the next is submitted, so other callers need not wait for all."""
+        queue = deque(requests)
+        ended: SimpleQueue[Request] = SimpleQueue()
+
+        # These run on the loop's thread, so a queue is batched in the same way every time.
+        def start(count: int) -> None:
+            for _ in range(min(count, len(queue))):
+                self._enqueue(queue.popleft())
+
+        def replace(request: Request) -> None:
+            ended.put(request)
+            if request.error is None:
+                start(1)
+
+        for request in requests:
+            request.on_end = partial(replace, request)
+        try:
+            self.store.worker.call(partial(start, at_once))
+            for _ in requests:
+                if (error := ended.get().error) is not None:
+                    raise error
+        finally:
+            for request in reversed(requests):
+                if not request.is_over:
+                    self.cancel(request)
+
+    def _pieces(self, request: Request) -> Generator[str, None, Reply]:
+        pieces: SimpleQueue[str | None] = SimpleQueue()
+        request.stream_to(pieces.put)
+        request.wanted, request.on_end = 1, partial(pieces.put, None)
+        try:
+            self.submit(request)
+            while (piece := pieces.get()) is not None:
+                yield piece
+                request.wanted += 1
+                self.store.worker.wake()
+        finally:
+            self.cancel(request)
         return request.reply()
 
-    def _prefill(
-        self, model: Transformer, request: Request, cache: KVCache, started: float
-    ) -> tuple[Int[Array, "1"], KVCache]:
-        """Look the prompt up, compute the rest, sample the first token, and store what is new."""
-        options = request.options
-        if options.use_cache:
-            # The store holds KV, not logits. To get those, the last token is always run.
-            wanted = request.prompt[:-1][: options.max_reused]
-            cache = self.store.read(model, wanted, cache, namespace=options.namespace, donate=True)
-            request.cached_tokens = int(cache.length)
-        logits, cache = prefill(model, request.prompt[request.cached_tokens :], cache, donate=True)
-        token = request.sample(logits)
-        fetch(token)
-        request.time_to_first_token = time.perf_counter() - started
-        request.first_logits = np.array(logits)
-        self._store(model, request, cache)
-        return token, cache
-
-    def _run_together(self, batch: Batch, jobs: list[Job], requests: list[Request]) -> None:
-        """Prefill one by one, so that each finds what the last stored. Then decode all at once."""
-        cache = self._take_cache()
-        for job, request in zip(jobs, requests, strict=True):
-            started = time.perf_counter()
-            token, cache = self._prefill(batch.model, request, cache.with_length(0), started)
-            request.add(fetch(token))
-            batch.add(job, cache)
-        self._spare_cache.append(cache)
-        while running := {row: r for row, r in enumerate(requests) if r.stop_reason is None}:
-            logits = batch.step({row: request.tokens[-1] for row, request in running.items()})
-            for row, request in running.items():
-                request.add(fetch(request.sample(logits[row])))
-        for row, request in enumerate(requests):
-            self._store(batch.model, request, batch.cache, at=batch.slots(row))
-
-    def _store(
-        self, model: Transformer, request: Request, cache: KVCache, at: list[int] | None = None
-    ) -> None:
-        if request.options.use_cache:
-            namespace = request.options.namespace
-            self.store.write(model, request.tokens_to_store, cache, namespace=namespace, at=at)
-
-    def _request(self, prompt: Prompt, max_new_tokens: int, **options: Any) -> Request:
+    def _request(
+        self, model: Snapshot, prompt: Prompt, max_new_tokens: int, options: dict[str, Any]
+    ) -> Request:
         check_integer("max_new_tokens", max_new_tokens, minimum=0)
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        prompt_ids = checked_tokens(ids, self.model.config).tolist()
+        prompt_ids = checked_tokens(ids, model.config).tolist()
         if len(prompt_ids) > self.capacity:
             raise ValueError(
                 f"{len(prompt_ids):,} tokens do not fit the engine's capacity of "
@@ -213,15 +211,16 @@ class Engine:
             )
         # The last new token needs no slot.
         limit = min(max_new_tokens, self.capacity - len(prompt_ids) + 1)
-        return Request(prompt_ids, limit, Options.named(**options), self.tokenizer)
+        checked = Options.named(**options)
+        return Request(model, self.tokenizer, prompt_ids, limit, checked, self.store.tuning)
 
     def _requests(
         self, prompts: Any, namespace: Any, max_new_tokens: int, options: dict[str, Any]
     ) -> list[Request]:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise ValueError("prompts must be a list of prompts; for just one, use `generate`")
-        self._request([0], max_new_tokens, **options)  # a bad option is no one prompt's fault
-        prompts = list(prompts)
+        model, prompts = Snapshot(self.model), list(prompts)
+        self._request(model, [0], max_new_tokens, options)  # a bad option is no one prompt's fault
         namespaces = (
             namespace if isinstance(namespace, list | tuple) else [namespace] * len(prompts)
         )
@@ -230,31 +229,8 @@ class Engine:
         requests = []
         for number, (prompt, name) in enumerate(zip(prompts, namespaces, strict=True)):
             try:
-                requests.append(self._request(prompt, max_new_tokens, namespace=name, **options))
+                own_options = options | {"namespace": name}
+                requests.append(self._request(model, prompt, max_new_tokens, own_options))
             except ValueError as error:
                 raise ValueError(f"prompt {number}: {error}") from error
         return requests
-
-    def _job(self, number: int, request: Request, order: str) -> Job:
-        namespace, stored = request.options.namespace, 0
-        if request.options.use_cache and order == "longest_prefix":  # only that order asks
-            stored = self.store.peek(self.model, request.prompt, namespace=namespace)
-        return Job(number, request.prompt, namespace, max(request.limit - 1, 0), stored)
-
-    def _take_cache(self) -> KVCache:
-        try:
-            return self._spare_cache.pop().with_length(0)
-        except IndexError:
-            return self._new_cache()
-
-    def _new_cache(self) -> KVCache:
-        tile = tuning().key_tile  # whole tiles are read faster
-        return empty_cache(self.model.config, -(-self.capacity // tile) * tile, mesh_of(self.model))
-
-
-def _snapshot(model: Transformer) -> Transformer:
-    """The same arrays in a new model, so that editing a weight cannot change a running request."""
-    return jax.tree.map(
-        lambda weight: weight if isinstance(weight, jax.Array) else jax.device_put(weight.copy()),
-        model,
-    )

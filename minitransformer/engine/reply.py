@@ -18,7 +18,7 @@ class Reply:
     stop_string: str | None  # the one that was found
     prompt_tokens: int
     cached_tokens: int  # those of the prompt whose prefill was skipped
-    time_to_first_token: float  # seconds for look-up, copy, prefill and one sample
+    time_to_first_token: float  # seconds for look-up, prefill and one sample; not for queueing
     logits: Float[np.ndarray, "V"] = field(repr=False)  # behind the first new token
 
     @property
@@ -29,7 +29,7 @@ class Reply:
 class Stream(Iterator[str]):
     """A reply's text, one piece per token. A piece is empty while text is held back.
 
-    Work stays one token ahead of the pieces asked for, and a stream may be dropped at any point.
+    Work goes on only while someone waits for a token, and a stream may be dropped at any point.
     """
 
     def __init__(self, pieces: Generator[str, None, Reply]) -> None:

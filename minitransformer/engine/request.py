@@ -1,16 +1,21 @@
-"""One request: what was asked, and the reply so far. It never touches a cache."""
+"""One request: what was asked, and the reply so far. It never touches KV."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float
 
 from minitransformer.checkpoints.tokenizer import Tokenizer
 from minitransformer.engine.reply import Reply, StopReason
 from minitransformer.engine.sampling import NOT_FINITE, Sampler
+from minitransformer.engine.scheduler import Job
+from minitransformer.engine.snapshot import Snapshot
 from minitransformer.engine.text import Detokenizer, StopStrings
+from minitransformer.kernels.tuning import Tuning
 from minitransformer.model.checks import check_integer, check_type
 
 
@@ -43,58 +48,124 @@ class Options:
         return cls(**options)
 
 
-class Request:
+class Request(Job):
+    """Once it has been submitted, only the loop's thread may call its methods.
+
+    The submitter sets the `on_` functions first, to hear from it. That thread calls them, in the
+    middle of a step, so they must be quick and must not wait for the store.
+    """
+
     def __init__(
-        self, prompt: list[int], limit: int, options: Options, tokenizer: Tokenizer
+        self,
+        model: Snapshot,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        limit: int,
+        options: Options,
+        tuning: Tuning,
     ) -> None:
-        self.prompt, self.limit, self.options = prompt, limit, options
+        super().__init__(
+            tokens=list(prompt),
+            scope=(model.fingerprint, options.namespace) if options.use_cache else None,
+            max_stored=len(prompt) + limit if options.max_stored is None else options.max_stored,
+            batch_size=tuning.batch_sizes[-1],
+            patience=tuning.chunk_sizes[-1],
+        )
+        self.model, self.prompt_length, self.limit = model, len(prompt), limit
+        self.max_reused = options.max_reused
         self.sample = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
-        self.tokens: list[int] = []
-        # The engine fills these in when it prefills the prompt.
-        self.cached_tokens, self.time_to_first_token, self.first_logits = 0, 0.0, np.empty(0)
+        self.wanted = math.inf  # the loop rests while no request has fewer new tokens than this
+        self.on_offer: Callable[[int], None] = _ignore  # so many tokens are stored; may come again
+        self.on_prefilled: Callable[[], None] = _ignore
+        self.on_text: Callable[[str], None] = _ignore  # once per token
+        self.on_end: Callable[[], None] = _ignore  # once, however it ends
+        self.error: BaseException | None = None
+        self.has_started, self._offered_at = False, 0.0
+        self.cached_tokens, self.time_to_first_token = 0, 0.0
+        self.first_logits: np.ndarray | None = None
         self._stop_strings = StopStrings(options.stop)
         self._detokenizer = Detokenizer(tokenizer, prompt)
         self._end_tokens = tokenizer.end_tokens
-        self._text = ""
+        self._text, self._chunk_beside_streams = "", tuning.chunk_beside_streams
 
     @property
-    def stop_reason(self) -> StopReason | None:
-        if self._stop_strings.found:
-            return "stop_string"
-        if self.tokens and self.tokens[-1] in self._end_tokens:
-            return "end_token"
-        return "length" if len(self.tokens) == self.limit else None
+    def num_new_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
-    @property
-    def tokens_to_store(self) -> list[int]:
-        """The newest token has been sampled but not run, so it has no KV."""
-        return (self.prompt + self.tokens[:-1])[: self.options.max_stored]
+    def stream_to(self, on_text: Callable[[str], None]) -> None:
+        """Someone is watching its text arrive, so others' prompts should pause it only briefly."""
+        self.on_text, self.patience = on_text, self._chunk_beside_streams
 
-    def add(self, token: int) -> str:
-        """Append a token to the reply, and return the text that is now safe to show."""
-        self.tokens.append(token)
-        last = self.stop_reason is not None
-        piece = self._detokenizer.add([] if token in self._end_tokens else [token], last=last)
-        piece = self._stop_strings.add(piece, last=last)
-        self._text += piece
-        return piece
+    def reuse(self, stored: int) -> int:
+        if not self.has_started:
+            self._offered_at = time.perf_counter()  # the last offer ends its wait in the queue
+            self.on_offer(stored)
+        most = len(self.tokens) - 1  # the store holds KV, not logits
+        return min(stored, most, most if self.max_reused is None else self.max_reused)
+
+    def start(self) -> None:
+        if not self.has_started:  # otherwise it is being resumed after a preemption
+            self.has_started, self.cached_tokens = True, self.lease.length
+
+    def add_token(self, logits: Float[Array, "V"]) -> None:
+        if (token := self.sample(logits).item()) == NOT_FINITE:
+            self.max_stored = 0
+            self.end(ValueError("the model gave NaN or infinite logits: check its weights"))
+            return
+        if self.first_logits is None:
+            self.time_to_first_token = time.perf_counter() - self._offered_at
+            self.first_logits = np.array(logits)
+            self.on_prefilled()
+        if self.limit > 0:
+            self.tokens.append(token)
+            last = self._stop_reason() is not None
+            piece = self._detokenizer.add([] if token in self._end_tokens else [token], last=last)
+            piece = self._stop_strings.add(piece, last=last)
+            self._text += piece
+            self.on_text(piece)
+        if self._stop_reason() is not None:
+            self.end()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """With an error, it has failed or been cancelled: it has no reply, and none is stored."""
+        if not self.is_over:
+            self.is_over, self.error = True, error
+            if error is not None:
+                self.max_stored = min(self.max_stored, self.prompt_length)
+            on_end = self.on_end
+            # They refer back to the submitter, and such a cycle would keep the pool's memory.
+            self.on_offer = self.on_prefilled = self.on_text = self.on_end = _ignore
+            on_end()
 
     def reply(self) -> Reply:
-        assert self.stop_reason is not None
+        """Once it is over. Raises what went wrong, if anything did."""
+        if self.error is not None:
+            raise self.error
+        stop_reason = self._stop_reason()
+        assert stop_reason is not None
+        assert self.first_logits is not None
         return Reply(
             self._text,
-            self.tokens,
-            self.stop_reason,
+            self.tokens[self.prompt_length :],
+            stop_reason,
             self._stop_strings.found,
-            len(self.prompt),
+            self.prompt_length,
             self.cached_tokens,
             self.time_to_first_token,
             self.first_logits,
         )
 
+    def _stop_reason(self) -> StopReason | None:
+        if self._stop_strings.found:
+            return "stop_string"
+        if self.num_new_tokens and self.tokens[-1] in self._end_tokens:
+            return "end_token"
+        return "length" if self.num_new_tokens == self.limit else None
 
-def fetch(token: Int[Array, "1"]) -> int:
-    """Wait for a sampled token to come from the device."""
-    if (token_id := token.item()) == NOT_FINITE:
-        raise ValueError("the model gave NaN or infinite logits: check its weights")
-    return token_id
+
+class Cancelled(Exception):
+    """Ends a request that nobody is waiting for any more."""
+
+
+def _ignore(*news: object) -> None:
+    pass

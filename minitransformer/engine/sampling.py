@@ -1,4 +1,4 @@
-"""Choosing the next token. It happens on the device, so the next step need not wait for Python."""
+"""Choosing the next token. It happens on the device, so only the choice has to be fetched."""
 
 import jax
 import jax.numpy as jnp

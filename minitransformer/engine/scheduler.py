@@ -1,59 +1,109 @@
-"""In what order to serve a queue, and which requests to decode together. Needs no JAX."""
+"""Who runs in the next step. Needs no JAX.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+A step is either one chunk of one prompt, or one new token for every job that is decoding. The two
+kinds take turns, so a long prompt holds nobody up for more than a chunk: *chunked prefill*. And
+jobs join and leave between any two steps: *continuous batching*.
 
-from minitransformer.store.radix import RadixIndex, shared_length
+    waiting ──admit──▶ prefilling ──▶ decoding ──▶ over
+       ▲                                 │
+       └───────────── preempt ───────────┘
+"""
 
-ORDERS = ("longest_prefix", "arrival")
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
 
-
-@dataclass(frozen=True)
-class Job:
-    """All that the scheduler needs to know of a request."""
-
-    number: int  # its place in the caller's list
-    prompt: Sequence[int]
-    namespace: str = ""
-    reply_slots: int = 0  # the most that its reply can add to a cache
-    stored: int = 0  # how much of its prompt the store holds now
-
-
-def longest_prefix_first(jobs: Sequence[Job]) -> list[Job]:
-    """Start with the longest stored prefix. Then take whichever shares most with the last served.
-
-    That is a depth-first walk of the queue's own radix tree. Each shared prefix is finished with
-    before the next is begun, so it is computed once even if the store can hold just one prompt.
-    """
-    tree = RadixIndex()
-    for place in sorted(range(len(jobs)), key=lambda place: -jobs[place].stored):
-        # An ending that no other prompt has makes each one a leaf, and says which it is.
-        tokens, namespace = (*jobs[place].prompt, -1 - place), jobs[place].namespace
-        no_kv = [0] * (len(tokens) - tree.peek(tokens, namespace))
-        tree.insert(tokens, no_kv, now=0, scope=namespace)
-    return [jobs[-1 - run.tokens[-1]] for run in tree.runs() if run.tokens[-1] < 0]
+from minitransformer.store.index import Scope
+from minitransformer.store.paged_store import PagedStore
+from minitransformer.store.pages import Lease
 
 
-def batches(jobs: Sequence[Job], batch_size: int, capacity: int) -> Iterator[list[Job]]:
-    """Cut the queue, in order, into batches whose prompts and replies fit in one cache."""
-    batch: list[Job] = []
-    used = 0
-    for job in jobs:
-        alone = len(job.prompt) + job.reply_slots
-        needed = alone - best_to_share_with(job, batch)[1]
-        if batch and (len(batch) == batch_size or used + needed > capacity):
-            yield batch
-            batch, used, needed = [], 0, alone
-        batch.append(job)
-        used += needed
-    if batch:
-        yield batch
+@dataclass(eq=False, kw_only=True)
+class Job(ABC):
+    """All that the scheduler and the loop know of a request."""
+
+    tokens: list[int]  # the prompt, and then the reply so far
+    scope: Scope  # whom it may share KV with. With None, it does not use the store
+    max_stored: int  # how many of its tokens to leave in the store
+    batch_size: int  # it starts only while fewer jobs than this are running
+    patience: int  # the longest chunk of another's prompt that its next token should wait for
+    lease: Lease = field(default_factory=Lease)
+    is_prefilling: bool = True
+    is_over: bool = False  # it has finished, failed or been cancelled
+
+    @abstractmethod
+    def reuse(self, stored: int) -> int:
+        """How many to take of its `stored` tokens. Never its last, whose logits are needed."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Told when it has been given its pages."""
+
+    @abstractmethod
+    def add_token(self, logits: Any) -> None:
+        """Sample a token, append it, and set `is_over` if that ends the reply."""
 
 
-def best_to_share_with(job: Job, earlier: Sequence[Job]) -> tuple[int, int]:
-    """Which of the `earlier` jobs has the longest prefix in common with this one, and how long."""
-    lengths = [
-        shared_length(job.prompt, other.prompt) if other.namespace == job.namespace else 0
-        for other in earlier
-    ]
-    return max(enumerate(lengths), key=lambda row: row[1], default=(0, 0))
+class Scheduler:
+    def __init__(self, store: PagedStore, chunk_size: int) -> None:
+        self.store, self.chunk_size = store, chunk_size
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []  # oldest first
+        self._just_prefilled = False
+
+    def schedule(self) -> tuple[list[Job], int]:
+        """The jobs to run now, and how many tokens of each."""
+        self._make_room_to_decode()
+        if self.waiting and not any(job.is_prefilling for job in self.running):
+            self._admit(self.waiting[0])  # one at a time, so each finds what the last has stored
+        prefilling = [job for job in self.running if job.is_prefilling]
+        decoding = [job for job in self.running if not job.is_prefilling]
+        self._just_prefilled = bool(prefilling) and not (decoding and self._just_prefilled)
+        if not self._just_prefilled:
+            return decoding, 1
+        remaining = len(prefilling[0].tokens) - prefilling[0].lease.length
+        return prefilling, min(remaining, self.chunk_size, *(job.patience for job in decoding))
+
+    def keep(self, job: Job) -> None:
+        """Offer the store what the job has computed."""
+        if job.scope is not None:
+            length = min(job.lease.length, job.max_stored)
+            self.store.keep(job.lease, job.tokens[:length], job.scope)
+
+    def remove_those_over(self) -> None:
+        self.waiting = deque(job for job in self.waiting if not job.is_over)
+        for job in [job for job in self.running if job.is_over]:
+            self._stop(job)
+
+    def preempt(self, job: Job) -> None:
+        """Take its pages away. It keeps its tokens, so it can be prefilled again and go on."""
+        self._stop(job)
+        self.waiting.appendleft(job)
+
+    def _admit(self, job: Job) -> None:
+        """Only the first in line may start, so small jobs cannot starve a large one."""
+        store, pages = self.store, self.store.pages
+        reused = store.index.whole_blocks(job.reuse(store.index.peek(job.tokens, job.scope)))
+        needed = pages.needed_for(len(job.tokens)) - reused // pages.size
+        if len(self.running) < job.batch_size and needed <= pages.free:
+            if job.scope is not None:
+                job.lease = store.borrow(job.tokens[:reused], job.scope)
+            store.grow(job.lease, len(job.tokens))
+            self.running.append(self.waiting.popleft())
+            job.start()
+
+    def _make_room_to_decode(self) -> None:
+        """The oldest are served first. When pages run out, the youngest give theirs up."""
+        decoding = deque(job for job in self.running if not job.is_prefilling)
+        while decoding:
+            if self.store.grow(decoding[0].lease, len(decoding[0].tokens)):
+                decoding.popleft()
+            else:
+                self.preempt(decoding.pop())
+
+    def _stop(self, job: Job) -> None:
+        self.keep(job)
+        self.store.pages.release(job.lease.pages)
+        self.running.remove(job)
+        job.lease, job.is_prefilling = Lease(), True

@@ -1,7 +1,7 @@
-"""The transformer and its KV cache. Imports nothing else of the package.
+"""The transformer and its KV cache.
 
-Read in this order: config, attention, layers, transformer, cache, inference. The others can wait:
-checks (of arguments), tuning (sizes), batch, sharding, shapes and costs.
+Read in this order: config, attention, layers, transformer, cache. The others can wait: inference
+(the compiled `prefill` and `decode`), the checks of arguments, sharding, shapes and costs.
 
 Shapes are written with these letters, in annotations and in einsums alike:
 

@@ -1,17 +1,19 @@
 """The KV cache: every layer's keys and values for the tokens seen so far."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from minitransformer.model.checks import check_integer, check_type
+from minitransformer.model.array_checks import checked_cache_shape, checked_shorter_length
+from minitransformer.model.attention import Attention, causal_attention
 from minitransformer.model.config import Config
-from minitransformer.model.transformer import is_traced
+from minitransformer.model.transformer import Transformer
 
-NOWHERE = 2**31 - 1  # a slot past the end of any buffer: what is written there is dropped
+Buffers = tuple[Float[Array, "K slots H"], ...]  # one for each layer; a slot holds one token
 
 
 @jax.tree_util.register_dataclass
@@ -20,19 +22,16 @@ class KVCache:
     """A pytree of fixed-size buffers. Slot i belongs to the token at position i.
 
     The buffers never grow, because a new shape would mean a new compilation. `length` says how
-    many slots are in use, and what the others hold does not matter. Each layer has buffers of
-    its own so that XLA can update them in place; it would copy one stacked array.
+    many slots are in use, and what the others hold does not matter.
     """
 
-    keys: tuple[Float[Array, "K capacity H"], ...]
-    values: tuple[Float[Array, "K capacity H"], ...]
+    keys: Buffers
+    values: Buffers
     length: Int[Array, ""]
 
     @classmethod
     def empty(cls, config: Config, capacity: int) -> "KVCache":
-        check_type("config", config, Config)
-        check_integer("capacity", capacity, minimum=1)
-        shape = (config.num_kv_heads, capacity, config.head_width)
+        shape = checked_cache_shape(config, capacity)  # [K, capacity, H]
         return cls(
             keys=tuple(jnp.zeros(shape, config.dtype) for _ in range(config.num_layers)),
             values=tuple(jnp.zeros(shape, config.dtype) for _ in range(config.num_layers)),
@@ -49,34 +48,44 @@ class KVCache:
 
     def truncated(self, length: int | Int[Array, ""]) -> "KVCache":
         """The cache of the first `length` tokens. To forget the others, nothing need be erased."""
-        check_integer("length", np.asarray(length).tolist(), minimum=0)  # it may be a JAX scalar
-        if int(length) > min(int(self.length), self.capacity):
-            raise ValueError(f"a cache of {int(self.length):,} tokens cannot be cut to {length}")
-        return self.with_length(int(length))
-
-    def with_length(self, length: int) -> "KVCache":
-        """Unchecked: for code that has filled those slots itself."""
-        return replace(self, length=jnp.full_like(self.length, np.int32(length)))
+        return replace(self, length=checked_shorter_length(self, length))
 
 
-def check_cache(cache: KVCache, config: Config) -> None:
-    check_type("cache", cache, KVCache)
-    buffer = cache.keys[0]
-    found = (len(cache.keys), *buffer.shape[:-2], buffer.shape[-1], buffer.dtype.name)
-    if found != config.kv_layout:
-        raise ValueError(
-            f"this cache has (layers, heads, head width, dtype) = {found}, "
-            f"but the model needs {config.kv_layout}"
-        )
-    if isinstance(buffer, jax.Array) and not is_traced(buffer) and buffer.is_deleted():
-        raise ValueError("this cache was consumed by donate=True: use the one that call returned")
+class Step(NamedTuple):
+    """New tokens to run, where each is in its sequence, and the slot that its KV goes in."""
+
+    tokens: Int[ArrayLike, "T"]
+    positions: Int[ArrayLike, "T"]
+    slots: Int[ArrayLike, "T"]
 
 
-def write_slots(
-    buffer: Float[Array, "K capacity H"], slots: Int[Array, "T"], rows: Float[Array, "K T H"]
-) -> Float[Array, "K capacity H"]:
-    """Put row i in slots[i], and drop each row whose slot is past the end.
+def run_step(
+    model: Transformer, step: Step, keys: Buffers, values: Buffers, read: Callable[..., Array]
+) -> tuple[Float[Array, "T D"], Buffers, Buffers]:
+    """Each layer writes its new KV into its buffers. Then `read(queries, keys, values)` attends."""
+    all_keys, all_values = list(keys), list(values)
 
-    lax.dynamic_update_slice would not do: it moves a write that overflows back onto live slots.
-    """
-    return buffer.at[:, slots].set(rows, mode="drop")
+    def attend(layer: int, queries: Array, new_keys: Array, new_values: Array) -> Array:
+        all_keys[layer] = keys[layer].at[:, step.slots].set(new_keys, mode="drop")
+        all_values[layer] = values[layer].at[:, step.slots].set(new_values, mode="drop")
+        return read(queries, all_keys[layer], all_values[layer])
+
+    return model.run_layers(step.tokens, step.positions, attend), tuple(all_keys), tuple(all_values)
+
+
+def extend(
+    model: Transformer,
+    tokens: Int[Array, "T"],
+    cache: KVCache,
+    attention: Attention = causal_attention,
+) -> tuple[Float[Array, "T D"], KVCache]:
+    """Run new tokens on top of a cache. With many that is a *prefill*, and with one a *decode*."""
+    positions = cache.length + jnp.arange(len(tokens))
+
+    def read(queries: Array, keys: Array, values: Array) -> Array:
+        # The unused slots lie in every query's future, so the causal mask hides them too.
+        return attention(queries, keys, values, positions, jnp.arange(cache.capacity))
+
+    step = Step(tokens, positions, slots=positions)
+    x, keys, values = run_step(model, step, cache.keys, cache.values, read)
+    return x, KVCache(keys, values, cache.length + len(tokens))

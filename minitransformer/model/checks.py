@@ -1,6 +1,7 @@
 """Argument checks. JAX clamps a bad index where NumPy would raise, so we look first."""
 
 import math
+from collections.abc import Container
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,6 +27,31 @@ def check_number(name: str, value: Any, *, allow_zero: bool = False) -> None:
     if not is_number or value < 0 or (value == 0 and not allow_zero):
         bound = "of at least 0" if allow_zero else "above 0"
         raise ValueError(f"{name} must be a finite number {bound}, not {value!r}")
+
+
+def check_function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise ValueError(f"{name} must be a function, not {value!r}")
+
+
+def check_config(config: Any, dtypes: Container[str]) -> None:
+    for name in ("vocab_size", "context_length", "num_layers", "width", "mlp_width"):
+        check_integer(name, getattr(config, name), minimum=1)
+    for name in ("num_heads", "num_kv_heads", "head_width"):
+        check_integer(name, getattr(config, name), minimum=1)
+    check_number("rope_base", config.rope_base)
+    check_number("norm_epsilon", config.norm_epsilon)
+    if config.family not in ("llama", "gpt2"):
+        raise ValueError(f"family must be 'llama' or 'gpt2', not {config.family!r}")
+    if config.dtype not in dtypes:
+        raise ValueError(f"dtype must be the string 'float32' or 'bfloat16', not {config.dtype!r}")
+    if config.num_heads % config.num_kv_heads:
+        raise ValueError(
+            f"num_heads ({config.num_heads}) must be a multiple of "
+            f"num_kv_heads ({config.num_kv_heads})"
+        )
+    if config.family == "llama" and config.head_width % 2:
+        raise ValueError(f"RoPE turns pairs, so head_width must be even, not {config.head_width}")
 
 
 def check_token_array(tokens: Any) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from minitransformer.model.checks import check_integer, check_number
+from minitransformer.model.checks import check_config
 
 BYTES_PER_NUMBER = {"float32": 4, "bfloat16": 2}
 
@@ -36,30 +36,7 @@ class Config:
     dtype: str = "float32"  # of weights and KV
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "context_length", "num_layers", "width", "mlp_width"):
-            check_integer(name, getattr(self, name), minimum=1)
-        for name in ("num_heads", "num_kv_heads", "head_width"):
-            check_integer(name, getattr(self, name), minimum=1)
-        check_number("rope_base", self.rope_base)
-        check_number("norm_epsilon", self.norm_epsilon)
-        if self.family not in ("llama", "gpt2"):
-            raise ValueError(f"family must be 'llama' or 'gpt2', not {self.family!r}")
-        if self.dtype not in BYTES_PER_NUMBER:
-            raise ValueError(
-                f"dtype must be the string 'float32' or 'bfloat16', not {self.dtype!r}"
-            )
-        if self.num_heads % self.num_kv_heads:
-            raise ValueError(
-                f"num_heads ({self.num_heads}) must be a multiple of "
-                f"num_kv_heads ({self.num_kv_heads})"
-            )
-        if self.family == "llama" and self.head_width % 2:
-            raise ValueError(f"RoPE turns pairs, so head_width must be even, not {self.head_width}")
-
-    @property
-    def kv_layout(self) -> tuple[int, int, int, str]:
-        """All that a cache's shape depends on, its capacity aside."""
-        return self.num_layers, self.num_kv_heads, self.head_width, self.dtype
+        check_config(self, dtypes=BYTES_PER_NUMBER)
 
     @property
     def kv_bytes_per_token(self) -> int:

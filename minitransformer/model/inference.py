@@ -1,5 +1,11 @@
-"""Prefill and decode. Both are one step, `forward`: run new tokens on top of a cache."""
+"""`prefill`, `decode` and `forward`: the door to `cache.extend`.
 
+They check the arguments, pad the tokens to a few sizes so that little is compiled, and hand
+`extend` a faster attention than the textbook's.
+"""
+
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,91 +13,105 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minitransformer.model.attention import tiled_attention
-from minitransformer.model.cache import NOWHERE, KVCache, check_cache, write_slots
+from minitransformer.kernels.tiled import dense_attention, without_unused
+from minitransformer.kernels.tuning import CPU, Tuning, default_tuning
+from minitransformer.model.array_checks import (
+    check_cache,
+    checked_attention,
+    checked_tokens,
+    is_traced,
+)
+from minitransformer.model.attention import Attention
+from minitransformer.model.cache import KVCache, extend
 from minitransformer.model.checks import check_type
-from minitransformer.model.transformer import Block, Tokens, Transformer, checked_tokens, is_traced
-from minitransformer.model.tuning import tuning
-
-
-def _forward(
-    model: Transformer, tokens: Int[Array, "T"], count: int | Int[Array, ""], cache: KVCache
-) -> tuple[Float[Array, "V"], KVCache]:
-    """Append the first `count` of `tokens` to the cache; return the last one's logits.
-
-    The other tokens are padding. With 3 cached and a count of 2 padded to 4, the positions are
-    [3, 4, 5, 6], the slots written are [3, 4, nowhere, nowhere], and the new length is 5.
-
-    Compiled code cannot raise. So a step that does not fit writes nothing, gives NaN logits, and
-    sets the length past the capacity, which makes every later step fail too.
-    """
-    positions = cache.length + jnp.arange(len(tokens))
-    end = cache.length + jnp.asarray(count, jnp.int32)
-    fits = (count >= 0) & (count <= len(tokens)) & (end <= _room(model, cache))
-    slots = jnp.where(fits & (positions < end), positions, NOWHERE)
-    length = jnp.where(fits, end, cache.capacity + 1)
-
-    x = model.embed(jnp.asarray(tokens), positions)
-    all_keys, all_values = [], []
-    for block, keys, values in zip(model.blocks, cache.keys, cache.values, strict=True):
-        x, keys, values = _cached_block(block, x, positions, slots, length, keys, values)
-        all_keys.append(keys)
-        all_values.append(values)
-
-    logits = model.unembed(x[count - 1][None])[0]
-    logits = jnp.where(fits & (count > 0), logits, jnp.nan)
-    return logits, KVCache(tuple(all_keys), tuple(all_values), length)
-
-
-@jax.jit  # so that Python traces one layer, and not every layer
-def _cached_block(
-    block: Block,
-    x: Float[Array, "T D"],
-    positions: Int[Array, "T"],
-    slots: Int[Array, "T"],
-    length: Int[Array, ""],
-    keys: Float[Array, "K capacity H"],
-    values: Float[Array, "K capacity H"],
-) -> tuple[Float[Array, "T D"], Float[Array, "K capacity H"], Float[Array, "K capacity H"]]:
-    """A layer of the plain pass, except that the new keys and values join the old ones."""
-    queries, new_keys, new_values = block.before_attention(x, positions)
-    keys = write_slots(keys, slots, new_keys)
-    values = write_slots(values, slots, new_values)
-    attended = tiled_attention(queries, keys, values, positions, length)
-    return block.after_attention(x, attended), keys, values
-
-
-forward = jax.jit(_forward)
-# Donation lets XLA write into the old cache's buffers, where it would otherwise copy them.
-forward_in_place = jax.jit(_forward, donate_argnames="cache")
+from minitransformer.model.transformer import Tokens, Transformer
 
 
 def prefill(
-    model: Transformer, tokens: Tokens, cache: KVCache, *, donate: bool = False
-) -> tuple[Float[Array, "V"], KVCache]:
+    model: Transformer,
+    tokens: Tokens,
+    cache: KVCache,
+    *,
+    donate: bool = False,
+    all_logits: bool = False,
+    attention: Attention | None = None,
+    tuning: Tuning | None = None,
+) -> tuple[Float[Array, "V"] | Float[Array, "T V"], KVCache]:
     """Append `tokens` at `cache.length`; return the last token's logits and the new cache.
 
     The cache passed in stays usable. With `donate=True` it is consumed, which saves a copy.
+    Your own `attention` is called once per layer, with all the tokens and outside `jit`, so it
+    can print or keep what it sees.
     """
     ids = _checked_to_fit(model, tokens, cache)
-    step = forward_in_place if donate else forward
+    if attention is not None:
+        return _forward(model, ids, len(ids), cache, all_logits=all_logits, attention=attention)
+    step, tuning = _forward_in_place if donate else forward, tuning or default_tuning()
     pad = jnp.pad if is_traced(ids) else np.pad
-    sizes = tuning().chunk_sizes  # JAX compiles once per shape, so there are only a few
-    for start in range(0, len(ids), sizes[-1]):
-        chunk = ids[start : start + sizes[-1]]
-        size = next(size for size in sizes if size >= len(chunk))
-        logits, cache = step(model, pad(chunk, (0, size - len(chunk))), len(chunk), cache)
-    return logits, cache
+    pieces, largest = [], tuning.chunk_sizes[-1]
+    for start in range(0, len(ids), largest):
+        chunk = ids[start : start + largest]
+        padded = pad(chunk, (0, tuning.padded_chunk(len(chunk)) - len(chunk)))
+        logits, cache = step(model, padded, len(chunk), cache, tuning, all_logits)
+        pieces.append(logits)
+    return jnp.concatenate(pieces)[: len(ids)] if all_logits else logits, cache
 
 
 def decode(
-    model: Transformer, token: int | Int[Array, ""], cache: KVCache, *, donate: bool = False
+    model: Transformer,
+    token: int | Int[Array, ""],
+    cache: KVCache,
+    *,
+    donate: bool = False,
+    attention: Attention | None = None,
+    tuning: Tuning | None = None,
 ) -> tuple[Float[Array, "V"], KVCache]:
     """Append one token: a prefill of one row, with no padding."""
     if np.ndim(token) != 0:
         raise ValueError(f"decode takes one token id, not shape {np.shape(token)}; use prefill")
-    step = forward_in_place if donate else forward
-    return step(model, _checked_to_fit(model, [token], cache), 1, cache)
+    ids = _checked_to_fit(model, [token], cache)
+    if attention is not None:
+        return _forward(model, ids, 1, cache, attention=attention)
+    step = _forward_in_place if donate else forward
+    return step(model, ids, 1, cache, tuning or default_tuning())
+
+
+def _forward(
+    model: Transformer,
+    tokens: Int[np.ndarray, "T"] | Int[Array, "T"],
+    count: int | Int[Array, ""],
+    cache: KVCache,
+    tuning: Tuning = CPU,
+    all_logits: bool = False,
+    attention: Attention | None = None,
+) -> tuple[Float[Array, "V"] | Float[Array, "T V"], KVCache]:
+    """Append the first `count` of `tokens` to the cache; return the last one's logits.
+
+    The other tokens are padding. Their KV lands past the new length, where it does not matter.
+
+    Compiled code cannot raise. So a step that does not fit writes nothing, gives NaN logits, and
+    sets the length past the capacity, which makes every later step fail too.
+    """
+    check_cache(cache, model.config)
+    end = cache.length + jnp.asarray(count, jnp.int32)
+    fits = (count >= 0) & (count <= len(tokens)) & (end <= _room(model, cache))
+    start, end = (jnp.where(fits, length, cache.capacity + 1) for length in (cache.length, end))
+
+    def attend(queries: Array, keys: Array, values: Array, positions: Array, slots: Array) -> Array:
+        if attention is None:
+            return dense_attention(queries, keys, values, positions, end, tuning.key_tile)
+        keys, values = without_unused(keys, slots < end), without_unused(values, slots < end)
+        return checked_attention(attention)(queries, keys, values, positions, slots)
+
+    x, cache = extend(model, jnp.asarray(tokens), replace(cache, length=start), attend)
+    logits = model.unembed(x) if all_logits else model.unembed(x[count - 1][None])[0]
+    return jnp.where(fits & (count > 0), logits, jnp.nan), replace(cache, length=end)
+
+
+_compile = partial(jax.jit, _forward, static_argnames=("tuning", "all_logits", "attention"))
+forward = _compile()
+# Donation lets XLA write into the old cache's buffers, where it would otherwise copy them.
+_forward_in_place = _compile(donate_argnames="cache")
 
 
 def _room(model: Transformer, cache: KVCache) -> int:
@@ -100,6 +120,7 @@ def _room(model: Transformer, cache: KVCache) -> int:
 
 def _checked_to_fit(model: Transformer, tokens: Any, cache: KVCache) -> Any:
     check_type("model", model, Transformer)
+    check_type("cache", cache, KVCache)
     check_cache(cache, model.config)
     ids = checked_tokens(tokens, model.config)
     if not is_traced(cache.length) and int(cache.length) + len(ids) > _room(model, cache):

@@ -5,27 +5,25 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from minitransformer.kernels.products import project, row_mean  # x @ weight.T, and x.mean(-1)
 from minitransformer.model.config import Config
 
 
 def random_matrix(rows: int, columns: int, dtype: str, rngs: nnx.Rngs) -> nnx.Param:
     """Drawn at 1/√fan-in. Much smaller weights would hide a cache's bugs from the tests."""
-    return nnx.Param(jax.random.normal(rngs.params(), (rows, columns), dtype) * columns**-0.5)
+    numbers = jax.random.normal(rngs.params(), (rows, columns), jnp.float32) * columns**-0.5
+    return nnx.Param(numbers.astype(dtype))
 
 
 class Linear(nnx.Module):
-    """x Wᵀ + b.
-
-    The weight is [out, in], unlike nnx.Linear's. In this layout the CPU computes a row the
-    same way however many rows come with it, which keeps cached runs bit-identical to cold ones.
-    """
+    """x Wᵀ + b, for a weight W of shape [outputs, inputs]."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, dtype: str, rngs: nnx.Rngs) -> None:
         self.weight = random_matrix(outputs, inputs, dtype, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(self, x: Float[Array, "T inputs"]) -> Float[Array, "T outputs"]:
-        y = jnp.einsum("TI,OI->TO", x, self.weight[...])
+        y = project(x, self.weight[...]).astype(x.dtype)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -40,16 +38,10 @@ class Norm(nnx.Module):
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         y = x.astype(jnp.float32)
         if self.bias is not None:
-            y = y - _row_mean(y)
-        y = y * jax.lax.rsqrt(_row_mean(y * y) + self.epsilon)
+            y = y - row_mean(y)
+        y = y * jax.lax.rsqrt(row_mean(y * y) + self.epsilon)
         y = y.astype(x.dtype) * self.weight[...]
         return y if self.bias is None else y + self.bias[...]
-
-
-def _row_mean(x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
-    """x.mean(-1), only for bit-identity: XLA's own adds in another order for few rows."""
-    ones = jnp.ones((2, x.shape[-1]))  # two rows, or XLA turns the product back into a sum
-    return jnp.einsum("...I,OI->...O", x, ones, precision="highest")[..., :1] / x.shape[-1]
 
 
 class FeedForward(nnx.Module):

@@ -1,16 +1,17 @@
 """The model, and its plain pass with no cache."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from minitransformer.model.attention import causal_attention
-from minitransformer.model.checks import check_token_array, check_type, checked_token_ids
+from minitransformer.kernels.products import project
+from minitransformer.model.array_checks import checked_attention, checked_tokens
+from minitransformer.model.attention import Attention, causal_attention
+from minitransformer.model.checks import check_type
 from minitransformer.model.config import Config
 from minitransformer.model.layers import FeedForward, Linear, Norm, random_matrix, rotate
 
@@ -39,6 +40,7 @@ class Block(nnx.Module):
         self.mlp_norm = Norm(width, config)
         self.mlp = FeedForward(config, rngs)
 
+    @jax.jit
     def before_attention(
         self, x: Float[Array, "T D"], positions: Int[Array, "T"]
     ) -> tuple[Float[Array, "K G T H"], Float[Array, "K T H"], Float[Array, "K T H"]]:
@@ -46,8 +48,8 @@ class Block(nnx.Module):
         config = self.config
         x = self.attention_norm(x)
         queries, keys, values = (
-            project(x).reshape(len(x), -1, config.head_width).swapaxes(0, 1)  # [heads, T, H]
-            for project in (self.query, self.key, self.value)
+            linear(x).reshape(len(x), -1, config.head_width).swapaxes(0, 1)  # [heads, T, H]
+            for linear in (self.query, self.key, self.value)
         )
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -57,12 +59,13 @@ class Block(nnx.Module):
         # The query heads, in groups of G that share a key/value head.
         return queries.reshape(config.num_kv_heads, -1, len(x), config.head_width), keys, values
 
+    @jax.jit
     def after_attention(
         self, x: Float[Array, "T D"], attended: Float[Array, "K G T H"]
     ) -> Float[Array, "T D"]:
         """Add what the heads found to each token, then run the feed-forward network."""
         heads_side_by_side = attended.transpose(2, 0, 1, 3).reshape(len(x), -1)  # [T, K·G·H]
-        x = x + self.output(heads_side_by_side)
+        x = x + self.output(heads_side_by_side.astype(x.dtype))
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -81,18 +84,35 @@ class Transformer(nnx.Module):
         self.final_norm = Norm(config.width, config)
         self.unembedding = None if config.tied_embeddings else table(config.vocab_size)
 
-    def __call__(self, tokens: Tokens) -> Float[Array, "T V"]:
+    def __call__(
+        self, tokens: Tokens, *, attention: Attention = causal_attention
+    ) -> Float[Array, "T V"]:
         """For every position, the logits (scores before a softmax) of the token that follows."""
-        ids = checked_tokens(tokens, self.config)
+        ids, attention = checked_tokens(tokens, self.config), checked_attention(attention)
         positions = jnp.arange(len(ids))
-        x = self.embed(jnp.asarray(ids), positions)
-        for block in self.blocks:
-            queries, keys, values = block.before_attention(x, positions)
-            x = block.after_attention(x, causal_attention(queries, keys, values))
-        return self.unembed(x)
 
-    def embed(self, tokens: Int[Array, "T"], positions: Int[Array, "T"]) -> Float[Array, "T D"]:
-        # A traced id cannot be checked. A bad one reads NaN here, not some other token's row.
+        def attend(layer: int, queries: Array, keys: Array, values: Array) -> Array:
+            return attention(queries, keys, values, positions, positions)
+
+        return self.unembed(self.run_layers(ids, positions, attend))
+
+    def run_layers(
+        self,
+        tokens: Int[ArrayLike, "T"],
+        positions: Int[ArrayLike, "T"],
+        attend: Callable[[int, Array, Array, Array], Array],
+    ) -> Float[Array, "T D"]:
+        """The plain pass, the cache and the pages all run this. They differ only in `attend`."""
+        x = self.embed(tokens, positions)
+        for layer, block in enumerate(self.blocks):
+            queries, keys, values = block.before_attention(x, positions)
+            x = block.after_attention(x, attend(layer, queries, keys, values))
+        return x
+
+    def embed(
+        self, tokens: Int[ArrayLike, "T"], positions: Int[ArrayLike, "T"]
+    ) -> Float[Array, "T D"]:
+        """Each token's row of a table. An id that has no row reads as NaN."""
         x = self.token_embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         if self.position_embedding is not None:
             x = x + self.position_embedding[...][positions]
@@ -100,25 +120,4 @@ class Transformer(nnx.Module):
 
     def unembed(self, x: Float[Array, "T D"]) -> Float[Array, "T V"]:
         table = self.token_embedding if self.unembedding is None else self.unembedding
-        x = self.final_norm(x)
-        return jnp.einsum("TD,VD->TV", x, table[...], preferred_element_type=jnp.float32)
-
-
-def is_traced(value: Any) -> bool:
-    """Under jit, scan or vmap an array has a shape, but no value that Python could check."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-
-
-def checked_tokens(tokens: Any, config: Config) -> Int[np.ndarray, "T"] | Int[Array, "T"]:
-    """The ids as an array: NumPy's where possible, since JAX compiles for each new length."""
-    ids: np.ndarray | Array
-    if is_traced(tokens):
-        ids = jnp.asarray(tokens)
-        check_token_array(ids)
-    else:
-        ids = checked_token_ids(tokens, config.vocab_size)
-    if len(ids) > config.context_length:
-        raise ValueError(
-            f"{len(ids):,} tokens do not fit the model's context of {config.context_length:,}"
-        )
-    return ids
+        return project(self.final_norm(x), table[...])

@@ -9,8 +9,13 @@ from minitransformer.server.service import Ask, Call, Progress
 
 PROVIDER, PATH, ID_PREFIX, OVERLOADED = "anthropic", "/v1/messages", "msg_", 529
 CONTINUES_A_REPLY = True
+TEXT_KINDS = {
+    *("text", "tool", "tool_use", "tool_result", "search_result", "document"),
+    *("thinking", "redacted_thinking"),
+}
 parse = anthropic.parse
 _ERRORS = {
+    403: "permission_error",
     404: "not_found_error",
     500: "api_error",
     503: "api_error",

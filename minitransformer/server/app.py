@@ -4,27 +4,29 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from types import ModuleType
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from minitransformer.engine.engine import Engine
+from minitransformer.engine.request import Request as EngineRequest
 from minitransformer.providers.fields import Json
 from minitransformer.providers.models import LOCAL, MODELS, UnknownModel
 from minitransformer.server import anthropic_api, openai_api
-from minitransformer.server.intake import Intake, read_body
+from minitransformer.server.answer import CLIENT_LEFT, SERVER_STOPPED, Answer
+from minitransformer.server.intake import Intake
 from minitransformer.server.limits import MAX_IN_FLIGHT, Refusal
 from minitransformer.server.reporting import Reporter
-from minitransformer.server.service import Call, Progress, Service
-from minitransformer.server.worker import Worker
+from minitransformer.server.service import Call, Ending, Progress, Service
+from minitransformer.server.uploads import Uploads
 
 
 class Routes:
@@ -33,8 +35,11 @@ class Routes:
     def __init__(
         self, engine: Engine, name: str, reporter: Reporter, clock: Callable[[], float] = time.time
     ) -> None:
-        self.name, self.reporter, self.service = name, reporter, Service(engine, clock)
-        self.intake, self.worker, self.in_flight = Intake(self.service, name), Worker(), 0
+        self.engine, self.name, self.reporter = engine, name, reporter
+        self.service, self.intake = Service(engine, clock), Intake(engine, name)
+        self.uploads, self.in_flight, self.is_stopping = Uploads(), 0, False
+        self.submitted: set[EngineRequest] = set()
+        self._intake_thread = ThreadPoolExecutor(1, thread_name_prefix="intake")
         self.app = app = FastAPI(openapi_url=None)
         for api in (anthropic_api, openai_api):
             app.add_route(api.PATH, Completion(self, api), ["POST"])  # type: ignore[arg-type]
@@ -44,11 +49,42 @@ class Routes:
         app.add_route("/metrics", self.metrics)
         app.add_exception_handler(HTTPException, self.no_such_route)
 
+    def stop(self) -> None:
+        """Whatever is under way ends with an error, and promptly."""
+        self.is_stopping = True
+        self.uploads.keep_newest(0)
+        for request in self.submitted:
+            self.engine.cancel(request, SERVER_STOPPED)
+
+    @asynccontextmanager
+    async def receiving(self, api: ModuleType, request: Request) -> AsyncIterator[bytes]:
+        """Its body. A request takes a place only once it has all arrived."""
+        content = await self.uploads.read(request)
+        if self.in_flight >= MAX_IN_FLIGHT:
+            raise Refusal(api.OVERLOADED, "Overloaded: the queue is full")
+        self.in_flight += 1
+        try:
+            yield content
+        finally:
+            self.in_flight -= 1
+
+    async def in_turn(self, work: Callable[..., Any], *arguments: object) -> Any:
+        """Run on the intake's thread, so that the event loop stays free to answer others."""
+
+        def unless_stopping() -> Any:
+            return None if self.is_stopping else work(*arguments)
+
+        loop = asyncio.get_running_loop()
+        result = await loop.run_in_executor(self._intake_thread, unless_stopping)
+        if self.is_stopping:
+            raise Refusal(503, SERVER_STOPPED)
+        return result
+
     async def health(self, request: Request) -> Response:
         return _json({"status": "ok", "model": self.name})
 
     def metrics(self, request: Request) -> Response:
-        content = self.reporter.metrics(self.service.engine.store, self.in_flight)
+        content = self.reporter.metrics(self.engine.store, self.in_flight)
         return Response(content, media_type=CONTENT_TYPE_LATEST)
 
     async def models(self, request: Request) -> Response:
@@ -64,11 +100,11 @@ class Routes:
 
     async def count_tokens(self, request: Request) -> Response:
         try:
-            body = await read_body(request)
-            _, tokens, _ = await run_in_threadpool(self.intake.lay_out, anthropic_api, body)
+            async with self.receiving(anthropic_api, request) as content:
+                count = await self.in_turn(self.intake.count_tokens, anthropic_api, content)
         except (ValueError, Refusal) as error:
             return _json(*self.refusal(anthropic_api, error))
-        return _json({"input_tokens": len(tokens)})
+        return _json({"input_tokens": count})
 
     def no_such_route(self, request: Request, error: Any) -> Response:
         api = anthropic_api if "anthropic-version" in request.headers else openai_api
@@ -90,66 +126,61 @@ class Completion:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         routes, request = self.routes, Request(scope, receive)
-        routes.in_flight += 1
         try:
-            if routes.in_flight > MAX_IN_FLIGHT:
-                raise Refusal(self.api.OVERLOADED, "Overloaded: the queue is full")
-            body = await read_body(request)
-            call = await routes.intake.call(self.api, request, body)
-            answering = asyncio.create_task(self._answer(call, body, scope, send))
-            leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            leaving.cancel()
-            if not answering.cancel():
-                answering.result()  # raises what it raised
+            async with routes.receiving(self.api, request) as content:
+                began = routes.service.clock()
+                call = await routes.in_turn(routes.intake.call, self.api, request, content, began)
+                await self._run(call, scope, receive, send)
         except (ValueError, Refusal) as error:
             await _json(*routes.refusal(self.api, error))(scope, receive, send)
-        finally:
-            routes.in_flight -= 1
 
-    async def _answer(self, call: Call, body: Json, scope: Scope, send: Send) -> None:
-        async with aclosing(self._events(call, body)) as events:
-            response: Response
-            if call.ask.stream:
-                response = StreamingResponse(
-                    self._text(call, events), media_type="text/event-stream"
-                )
-            else:
-                progress = [event async for event in events if isinstance(event, Progress)]
-                response = _json(self._response(call, progress[-1]))
-            await response(scope, asyncio.Future, send)  # we watch for a disconnect, so it need not
-
-    async def _events(self, call: Call, body: Json) -> AsyncGenerator[Progress | str]:
-        """The service's events. The call is reported once, whether it ends or its client leaves."""
-        routes, unreported = self.routes, None
+    async def _run(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+        routes, answer = self.routes, Answer(lambda ending: self._report(call, ending))
+        request = await routes.in_turn(routes.service.request, call, answer.tell)
+        routes.submitted.add(request)
+        routes.engine.submit(request)
+        answering = asyncio.create_task(self._answer(call, answer, scope, send))
+        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
-            async with aclosing(routes.worker.run(lambda: routes.service.run(call))) as events:
-                async for event in events:
-                    if isinstance(event, Progress):
-                        unreported = event if event.reply is None else None
-                        if event.reply is not None:
-                            routes.reporter.finished(call, event, body, self._response(call, event))
-                    yield event
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            if unreported is not None:
-                routes.reporter.finished(call, unreported, body, self._response(call, unreported))
+            leaving.cancel()
+            was_cut_short = answering.cancel()
+            routes.submitted.remove(request)
+            routes.engine.cancel(request, CLIENT_LEFT)
+        await answer.has_ended.wait()  # so that the server cannot stop before it has been logged
+        if not was_cut_short:
+            answering.result()  # raises what it raised
 
-    async def _text(
-        self, call: Call, events: AsyncGenerator[Progress | str]
-    ) -> AsyncGenerator[str]:
+    async def _answer(self, call: Call, answer: Answer, scope: Scope, send: Send) -> None:
+        response: Response
+        if call.ask.stream:
+            response = StreamingResponse(self._text(call, answer), media_type="text/event-stream")
+        else:
+            progress = [event async for event in answer.events() if isinstance(event, Progress)]
+            response = _json(self._response(call, progress[-1]))
+        await response(scope, asyncio.Future, send)  # we watch for a disconnect, so it need not
+
+    async def _text(self, call: Call, answer: Answer) -> AsyncIterator[str]:
         try:
-            async for event in events:
+            async for event in answer.events():
                 if event:
                     yield self.api.events(call, event)
         except Refusal as error:
             yield self.api.error_event(self.routes.refusal(self.api, error)[0])
 
+    def _report(self, call: Call, ending: Ending) -> None:
+        if (progress := ending.progress) is not None:
+            response = self._response(call, progress)
+            self.routes.reporter.finished(call, progress, ending.error, response)
+
     def _response(self, call: Call, progress: Progress) -> Json:
         """With a field of our own, which tells `explain` what a provider's response could not."""
-        wait = progress.ready_at - call.began
+        wait = None if progress.ready_at is None else progress.ready_at - call.began
         local = {"model": self.routes.name, "cache": call.owner, "seconds_to_first_token": wait}
         return self.api.response(call, progress) | {"local": local}
 
 
 def _json(body: Json, status: int = 200) -> Response:
-    return Response(json.dumps(body), status, media_type="application/json")
+    headers = {"connection": "close"} if status == 408 else None  # or it would wait for the rest
+    return Response(json.dumps(body), status, headers, media_type="application/json")

@@ -5,55 +5,45 @@ import secrets
 from types import ModuleType
 
 from fastapi import Request
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
 
+from minitransformer.engine.engine import Engine
 from minitransformer.providers.fields import Json, field, parse_object
 from minitransformer.providers.models import LOCAL, MODELS, Rules, UnknownModel
 from minitransformer.providers.prompt import Layout, Prompt
 from minitransformer.server.layout import Layouter
-from minitransformer.server.limits import MAX_BODY_BYTES, Refusal, check_depth, check_is_text
-from minitransformer.server.service import Call, Service
+from minitransformer.server.limits import Refusal, check_depth, check_is_text
+from minitransformer.server.service import Call
 
 _OWNER_HEADERS = ("anthropic-workspace-id", "openai-organization", "openai-project")
 
 
-async def read_body(request: Request) -> Json:
-    too_large = Refusal(413, f"the request is over the limit of {MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    content = bytearray()
-    try:
-        async for part in request.stream():
-            content += part
-            if len(content) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise ValueError("the client left before it had sent its request") from None
-    body = parse_object(bytes(content))
-    check_depth(body)
-    return body
-
-
 class Intake:
-    """`api` is `anthropic_api` or `openai_api`: the two modules define the same names."""
+    """`api` is `anthropic_api` or `openai_api`: the two modules define the same names.
 
-    def __init__(self, service: Service, local_name: str) -> None:
-        self.service, self.local_name = service, local_name
-        self.layouter = Layouter(service.engine.tokenizer)
+    Parsing and tokenizing a body takes hundreds of times its size in memory, and a while. So the
+    routes call these on one thread of their own, a body at a time.
+    """
+
+    def __init__(self, engine: Engine, local_name: str) -> None:
+        self.engine, self.local_name = engine, local_name
+        self.layouter = Layouter(engine.tokenizer)
         self._salt = secrets.token_bytes()
 
-    async def call(self, api: ModuleType, request: Request, body: Json) -> Call:
-        began, ask = self.service.clock(), api.ask(body)
-        prompt, tokens, layout = await run_in_threadpool(self.lay_out, api, body)
-        if len(tokens) > (capacity := self.service.engine.capacity):
+    def call(self, api: ModuleType, request: Request, content: bytes, began: float) -> Call:
+        body = _parsed(content)
+        ask = api.ask(body)
+        prompt, tokens, layout = self._lay_out(api, body)
+        if len(tokens) > (capacity := self.engine.capacity):
             raise ValueError(f"prompt is too long: {len(tokens)} tokens > {capacity} maximum")
-        message_id = api.ID_PREFIX + secrets.token_hex(12)
-        return Call(message_id, self._owner(request, body), began, prompt, tokens, layout, ask)
+        message_id, owner = api.ID_PREFIX + secrets.token_hex(12), self._owner(request, body)
+        return Call(message_id, owner, began, body, prompt, tokens, layout, ask)
 
-    def lay_out(self, api: ModuleType, body: Json) -> tuple[Prompt, list[int], Layout]:
+    def count_tokens(self, api: ModuleType, content: bytes) -> int:
+        return len(self._lay_out(api, _parsed(content))[1])
+
+    def _lay_out(self, api: ModuleType, body: Json) -> tuple[Prompt, list[int], Layout]:
         prompt = api.parse(body, self._rules(api, field(body, "model", str)))
-        check_is_text(prompt)
+        check_is_text(prompt, api.TEXT_KINDS)
         return prompt, *self.layouter(prompt, continue_reply=api.CONTINUES_A_REPLY)
 
     def _rules(self, api: ModuleType, model: str) -> Rules:
@@ -71,3 +61,9 @@ class Intake:
         salt = field(body, "cache_salt", str, default=None)  # vLLM's way to keep users apart
         who = [key.removeprefix("Bearer "), salt, *map(request.headers.get, _OWNER_HEADERS)]
         return hmac.digest(self._salt, ascii(who).encode(), "sha256").hex()[:32]
+
+
+def _parsed(content: bytes) -> Json:
+    body = parse_object(content)
+    check_depth(body)
+    return body

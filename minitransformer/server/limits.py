@@ -1,6 +1,7 @@
 """What the server refuses: too much at once, and what the local model cannot do."""
 
 import json
+from collections.abc import Container
 from typing import Any, NoReturn
 
 from minitransformer.engine.sampling import Sampler
@@ -12,10 +13,8 @@ MAX_BODY_BYTES = 2**21
 MAX_DEPTH = 100
 MAX_IN_FLIGHT = 64
 MAX_STOP_STRINGS = 64
-_TEXT_KINDS = {
-    *("text", "tool", "tool_use", "tool_result", "label", "refusal"),
-    *("thinking", "redacted_thinking", "search_result", "document"),
-}
+MAX_UPLOADS = 128  # bodies that are still arriving
+MAX_SILENCE = 10  # seconds, in the middle of a body
 
 
 class Refusal(Exception):
@@ -39,17 +38,21 @@ def check_depth(body: Json) -> None:
         raise ValueError(f"the JSON is nested more than {MAX_DEPTH} deep")
 
 
-def check_is_text(prompt: Prompt) -> None:
+def check_is_text(prompt: Prompt, text_kinds: Container[str]) -> None:
+    """`text_kinds` are the kinds of block, in this provider's API, that hold only text."""
+
+    def check(kind: str, path: str) -> None:
+        if kind not in text_kinds:
+            cannot(path, f"read {kind[:40]} content, only text")
+
     for block in prompt.blocks:
-        kinds = [block.kind]
+        check(block.kind, block.path)
         if block.kind == "tool_result":
-            kinds += [str(part.get("type")) for part in json.loads(block.text)["content"]]
+            for part in json.loads(block.text)["content"]:
+                check(str(part.get("type")), block.path)
         if block.kind == "document":
             source = field(json.loads(block.text), "source", dict, at=block.path)
-            kinds.append("text" if source.get("type") == "text" else "PDF or file")
-        for kind in kinds:
-            if kind not in _TEXT_KINDS:
-                cannot(block.path, f"read {kind[:40]} content, only text")
+            check("text" if source.get("type") == "text" else "PDF or file", block.path)
 
 
 def engine_options(body: Json, stop: Any) -> dict[str, Any]:

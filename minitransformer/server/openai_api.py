@@ -10,6 +10,7 @@ from minitransformer.server.service import Ask, Call, Progress
 PROVIDER, PATH, ID_PREFIX, OVERLOADED = "openai", "/v1/chat/completions", "chatcmpl-", 503
 CONTINUES_A_REPLY = False
 DEFAULT_MAX_TOKENS = 256  # a small model may never stop by itself
+TEXT_KINDS = {"text", "tool", "tool_use", "label", "refusal"}
 parse = openai.parse
 _CODES = {404: "model_not_found", 413: "request_too_large", OVERLOADED: "server_is_overloaded"}
 

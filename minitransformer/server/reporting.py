@@ -1,25 +1,27 @@
 """Telling of each request: a line on the console, Prometheus counters, and the log."""
 
 import json
-import os
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from minitransformer.engine.prefix_store import PrefixStore
 from minitransformer.providers.fields import Json
+from minitransformer.server.answer import CLIENT_LEFT
+from minitransformer.server.log import append_line
 from minitransformer.server.service import Call, Progress
-from minitransformer.store.prefix_store import PrefixStore
 
 
 class Reporter:
     def __init__(self, show: Callable[[str], object], log: str | Path | None = None) -> None:
         self.show, self.log = show, log
         try:
-            self._append("")  # fails now, rather than at the first request
+            if log is not None:
+                append_line(log, "")  # fails now, rather than at the first request
         except OSError as error:
-            raise ValueError(f"cannot write the log {log}: {error.strerror}") from error
+            raise ValueError(f"cannot keep a private log in {log}: {error.strerror}") from error
         self.registry = CollectorRegistry()
         common: Json = {"namespace": "minitransformer", "registry": self.registry}
         self.requests = Counter("requests", "Requests, by their status", ["status"], **common)
@@ -30,26 +32,31 @@ class Reporter:
         self.in_flight = Gauge("requests_in_flight", "Requests waiting or running", **common)
         self.store = Gauge("store", "The prefix store's counters", ["counter"], **common)
 
-    def finished(self, call: Call, progress: Progress, request: Json, response: Json) -> None:
+    def finished(
+        self, call: Call, progress: Progress, error: BaseException | None, response: Json
+    ) -> None:
+        """For every call that touched the cache, whether or not it got its reply."""
         usage, model = progress.usage, call.prompt.model
         for kind in ("read", "written", "plain", "output"):
             self.tokens.labels(model, kind).inc(getattr(usage, kind))
+        if error is None or str(error) == CLIENT_LEFT:  # the others are counted as refusals
+            self.requests.labels(200).inc()
         if progress.reply is None:
-            ending = "the client left"
+            ending = str(error)
         else:
             self.waits.observe(progress.reply.time_to_first_token)
             ending = f"first token {progress.reply.time_to_first_token * 1000:,.0f} ms"
-        self.requests.labels(200).inc()
+        if self.log is not None:
+            timestamp = datetime.fromtimestamp(call.began, UTC).isoformat()
+            line = {"timestamp": timestamp, "request": call.body, "response": response}
+            try:
+                append_line(self.log, json.dumps(line))
+            except OSError as failure:
+                self.show(f"error: this request is not in the log: {failure.strerror}")
         self.show(
             f"{model}  read {usage.read:,}  written {usage.written:,}  plain {usage.plain:,}  "
             f"{ending}"
         )
-        timestamp = datetime.fromtimestamp(call.began, UTC).isoformat()
-        try:
-            line = {"timestamp": timestamp, "request": request, "response": response}
-            self._append(json.dumps(line) + "\n" if self.log else "")
-        except OSError as error:
-            self.show(f"error: this request is not in the log: {error.strerror}")
 
     def refused(self, status: int, message: str) -> None:
         self.requests.labels(status).inc()
@@ -60,10 +67,3 @@ class Reporter:
         for name, value in vars(store.stats()).items():
             self.store.labels(name).set(value)
         return generate_latest(self.registry)
-
-    def _append(self, text: str) -> None:
-        if self.log is not None:  # it holds prompts, so only its owner may read it
-            with open(
-                self.log, "a", opener=lambda path, flags: os.open(path, flags, 0o600)
-            ) as file:
-                file.write(text)

@@ -36,7 +36,7 @@ class Server(uvicorn.Server):
         self.routes, self.listener, self.url = routes, listener, f"http://{host}:{port}"
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.routes.worker.stopping = True  # replies under way end with an error, and promptly
+        self.routes.stop()
         await super().shutdown(sockets)
 
 

@@ -3,12 +3,13 @@
 So usage is true: the tokens reported as read are the tokens whose prefill was skipped.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from minitransformer.engine.engine import Engine
 from minitransformer.engine.reply import Reply
+from minitransformer.engine.request import Request
 from minitransformer.providers import diagnostics, rules
 from minitransformer.providers.fields import Json
 from minitransformer.providers.ledger import Ledger
@@ -34,6 +35,7 @@ class Call:
     id: str
     owner: str  # stands for the organisation and the workspace
     began: float
+    body: Json
     prompt: Prompt
     tokens: list[int]
     layout: Layout
@@ -45,13 +47,26 @@ class Progress:
     """Sent when the first token is ready, and again, with the reply, at the end."""
 
     usage: Usage
-    ready_at: float
-    miss_reason: Json | None
+    ready_at: float | None = None  # None if there never was a first token
+    miss_reason: Json | None = None
     reply: Reply | None = None
 
 
+@dataclass(frozen=True)
+class Ending:
+    progress: Progress | None  # None if the call ended in the queue, and never touched the cache
+    error: BaseException | None
+
+
+Event = Progress | str | Ending
+
+
 class Service:
-    """Serves one call at a time. Not thread-safe."""
+    """Many calls run at once, but only the engine's thread reads or writes the ledger.
+
+    A call's hit is decided in the very step that gives it its pages. So nothing can be evicted
+    between the decision and the hit.
+    """
 
     def __init__(self, engine: Engine, clock: Callable[[], float]) -> None:
         if engine.store.ttl is not None or engine.store.index.block_size != 1:
@@ -59,27 +74,39 @@ class Service:
         self.engine, self.clock = engine, clock
         self.ledger, self.recent = Ledger(), diagnostics.RecentRequests()
 
-    def run(self, call: Call) -> Iterator[Progress | str]:
-        """Yields a Progress, the reply's text in pieces, and a last Progress. May be dropped."""
-        namespace = call.prompt.cache_name(call.owner)
-        held = self.engine.store.peek(self.engine.model, call.tokens, namespace=namespace)
-        decision = self._decide(call, held)
-        stream = self.engine.stream(
-            call.tokens,
-            call.ask.max_tokens,
-            namespace=namespace,
-            max_reused=decision.usage.read,
-            max_stored=decision.stored_tokens,
-            **call.ask.options,
+    def request(self, call: Call, tell: Callable[[Event], None]) -> Request:
+        """A request to submit. It tells a Progress, any streamed pieces, and an Ending."""
+        namespace, ask = call.prompt.cache_name(call.owner), call.ask
+        request = self.engine.request(
+            call.tokens, ask.max_tokens, namespace=namespace, **ask.options
         )
-        first_piece = next(stream, "")  # the prefill
-        progress = Progress(decision.usage, self.clock(), self._diagnose(call))
-        rules.record(decision, self.ledger, call.began, progress.ready_at)
-        yield progress
-        yield first_piece
-        yield from stream
-        usage = replace(decision.usage, output=len(stream.reply.tokens))
-        yield replace(progress, usage=usage, reply=stream.reply)
+        decision: rules.Decision
+        progress: Progress | None = None
+
+        def decide(held: int) -> None:
+            nonlocal decision
+            decision = self._decide(call, held)
+            request.max_reused, request.max_stored = decision.usage.read, decision.stored_tokens
+
+        def begin_response() -> None:
+            nonlocal progress
+            progress = Progress(decision.usage, ready_at := self.clock(), self._diagnose(call))
+            rules.record(decision, self.ledger, call.began, ready_at)
+            tell(progress)
+
+        def end() -> None:
+            last, read = progress, request.cached_tokens
+            if last is not None:
+                usage = replace(last.usage, output=request.num_new_tokens)
+                last = replace(last, usage=usage, reply=None if request.error else request.reply())
+            elif request.has_started:  # it ended in its prefill, so it made no entry
+                last = Progress(Usage(read, plain=len(call.tokens) - read))
+            tell(Ending(last, request.error))
+
+        request.on_offer, request.on_prefilled, request.on_end = decide, begin_response, end
+        if ask.stream:
+            request.stream_to(tell)
+        return request
 
     def _decide(self, call: Call, held: int) -> rules.Decision:
         total = len(call.tokens)

@@ -1,5 +1,6 @@
-"""KV that outlives a request.
+"""KV that outlives a request. Nothing here knows what a model is.
 
 An `index` knows which prefixes are held: `radix` and `block_hash` are two ways to build one.
-`pool` holds their numbers, and `prefix_store` joins the two.
+`pages` counts who holds each page of memory, and `paged_store` joins the two. `pool` has the
+arrays behind the pages.
 """

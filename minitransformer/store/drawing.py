@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from minitransformer.store.index import Run, Scope
 
 if TYPE_CHECKING:
-    from minitransformer.store.prefix_store import StoreStats
+    from minitransformer.engine.prefix_store import StoreStats
 
 MOST_RUNS, MOST_INDENTS, MOST_CHARACTERS = 200, 20, 56
 

@@ -1,114 +1,107 @@
-"""Memory for stored KV: numbered slots, each with one token's keys and values for every layer.
-
-In a cache, a token's slot is its position. Here any token can go in any slot, so a prefix can be
-split anywhere without moving a number.
-"""
+"""The arrays behind the pages: for each layer, a buffer of keys and a buffer of values."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Int
-from numpy.typing import ArrayLike
+import psutil
+from jax.sharding import Sharding
+from jaxtyping import Array, Float, Int
 
-from minitransformer.model.cache import NOWHERE, KVCache, write_slots
+from minitransformer.model.cache import Buffers
 from minitransformer.model.config import Config
-from minitransformer.model.sharding import empty_cache
-from minitransformer.model.tuning import tuning
+
+NOWHERE = 2**31 - 1  # a slot past the end of any buffer: what is written there is dropped
+PAGES_PER_COPY = 8
+ROUNDING_BYTES = 2**22  # so that pools of nearly one size share their compiled code
+KV = tuple[Buffers, Buffers]  # keys and values
 
 
-class SlotPool:
-    """Hands out slots, and copies KV between them and a cache. Not thread-safe.
+class Pool:
+    """Takes memory as its pages come into use. It doubles, since each size is compiled anew."""
 
-    Memory is taken as it is needed, in slabs of one shape, which share one compiled copy.
-    """
+    def __init__(self, config: Config, page_size: int, placement: Sharding | None) -> None:
+        self.config, self.page_size, self.placement = config, page_size, placement
+        self._first_pages = self._most_pages = 0
+        self.reset()
 
-    def __init__(self, config: Config, max_bytes: int, mesh: Mesh | None) -> None:
-        """`mesh` is None unless the model is spread over several devices."""
-        most_slots = max_bytes // config.kv_bytes_per_token
-        num_slabs = -(-max_bytes // tuning().slab_bytes)
-        self.config, self.mesh = config, mesh
-        self.slab_size = most_slots // num_slabs
-        if self.slab_size == 0:
-            raise ValueError(
-                f"max_bytes={max_bytes:,} cannot hold one token of this model, "
-                f"which takes {config.kv_bytes_per_token:,} bytes"
-            )
-        self.capacity = num_slabs * self.slab_size
-        self.clear()
+    @property
+    def num_pages(self) -> int:
+        return self.kv[0][0].shape[1] // self.page_size
 
-    def clear(self) -> None:
-        self.slabs = [empty_cache(self.config, self.slab_size, self.mesh)]
-        self._released: list[int] = []
-        self._first_unused = 0
+    @property
+    def page_bytes(self) -> int:
+        return self.page_size * self.config.kv_bytes_per_token
 
-    def allocate(self, count: int) -> list[int]:
-        """Take `count` slots. The caller has made sure that so many are free."""
-        slots = [self._released.pop() for _ in range(min(count, len(self._released)))]
-        unused = range(self._first_unused, self._first_unused + count - len(slots))
-        self._first_unused = unused.stop
-        while len(self.slabs) * self.slab_size < self._first_unused:
-            self.slabs.append(empty_cache(self.config, self.slab_size, self.mesh))
-        return sorted([*slots, *unused])
+    def reset(self) -> None:
+        none = tuple(self._zeros(0) for _ in range(self.config.num_layers))
+        self.kv: KV = none, none
 
-    def release(self, slots: Sequence[int]) -> None:
-        self._released += slots
+    def plan(self, first: int, most: int) -> None:
+        """Say how many pages to start with, and how many there can ever be."""
+        self._first_pages, self._most_pages = first, most
 
-    def save(self, cache: KVCache, positions: Sequence[int], slots: Sequence[int]) -> None:
-        """Copy the cache's tokens at `positions` into `slots`."""
-        for slab, rows, in_cache in self._by_slab(slots, positions):
-            self.slabs[slab] = copy_slots(cache, in_cache, self.slabs[slab], rows)
+    def cover(self, page: int) -> None:
+        """Grow, if need be, until that page exists."""
+        if page < self.num_pages:
+            return
+        num_pages = min(max(page + 1, 2 * self.num_pages, self._first_pages), self._most_pages)
+        num_pages += -num_pages % max(ROUNDING_BYTES // self.page_bytes, 1)
+        buffers, layers = [*self.kv[0], *self.kv[1]], self.config.num_layers
+        self.reset()  # so that each old buffer is freed as soon as it has been replaced
+        for number, old in enumerate(buffers):
+            buffers[number] = _starting_with(self._zeros(num_pages), old)
+        self.kv = tuple(buffers[:layers]), tuple(buffers[layers:])
 
-    def restore(self, slots: Sequence[int], cache: KVCache) -> KVCache:
-        """Make `slots` the cache's contents. Consumes the cache passed in."""
-        for slab, rows, in_cache in self._by_slab(slots, range(len(slots))):
-            cache = copy_slots(self.slabs[slab], rows, cache, in_cache)
-        return cache.with_length(len(slots))
+    def copy_page(self, source: int, target: int) -> None:
+        self.cover(target)
+        offsets = np.arange(self.page_size, dtype=np.int32)
+        rows = _read(self.kv, source * self.page_size + offsets)
+        self.kv = _write(self.kv, target * self.page_size + offsets, rows)
 
-    def warm_up(self, cache: KVCache) -> KVCache:
-        """Compile both copies by copying nothing. Consumes the cache passed in."""
-        self.slabs[0] = copy_slots(cache, [0], self.slabs[0], [NOWHERE])
-        return copy_slots(self.slabs[0], [0], cache, [NOWHERE])
+    def copy_in(self, dense: KV, positions: Sequence[int], slots: Sequence[int]) -> None:
+        """Copy a dense cache's tokens at `positions` into `slots`."""
+        self.cover(max(slots, default=-1) // self.page_size)
+        for sources, targets in self._in_groups(positions, slots):
+            self.kv = _write(self.kv, targets, _read(dense, sources))
 
-    def _by_slab(
-        self, slots: Sequence[int], positions: Sequence[int]
-    ) -> Iterator[tuple[int, Int[np.ndarray, "n"], Int[np.ndarray, "n"]]]:
-        """Each slab, the slots' rows in it, and the cache positions that go with them."""
-        slabs, rows = np.divmod(np.asarray(slots, np.int64), self.slab_size)
-        in_cache = np.asarray(positions)
-        for slab in np.unique(slabs):
-            yield int(slab), rows[slabs == slab], in_cache[slabs == slab]
+    def copy_out(self, slots: Sequence[int], dense: KV) -> KV:
+        """Put `slots` at the start of a dense cache's buffers, which are consumed."""
+        for sources, targets in self._in_groups(slots, range(len(slots))):
+            dense = _write(dense, targets, _read(self.kv, sources))
+        return dense
 
+    def _in_groups(self, sources: Sequence[int], targets: Sequence[int]) -> Iterator[np.ndarray]:
+        """Padded to one size, so that a copy of any length compiles once."""
+        size, pairs = PAGES_PER_COPY * self.page_size, np.array([sources, targets], np.int32)
+        pairs = np.pad(pairs, ((0, 0), (0, -pairs.shape[1] % size)), constant_values=NOWHERE)
+        return (pairs[:, start : start + size] for start in range(0, pairs.shape[1], size))
 
-def copy_slots(
-    source: KVCache, source_slots: ArrayLike, target: KVCache, target_slots: ArrayLike
-) -> KVCache:
-    """Copy tokens' KV from one set of buffers to another. Consumes `target`.
-
-    They go in padded groups of one size, so that the copy compiles once.
-    """
-    size, pairs = tuning().copy_size, np.array([source_slots, target_slots], np.int32)
-    pairs = np.pad(pairs, ((0, 0), (0, -pairs.shape[1] % size)), constant_values=NOWHERE)
-    for start in range(0, pairs.shape[1], size):
-        origins, destinations = pairs[:, start : start + size]
-        target = _copy(source, origins, target, destinations)
-    return target
+    def _zeros(self, num_pages: int) -> Float[Array, "K slots H"]:
+        shape = self.config.num_kv_heads, num_pages * self.page_size, self.config.head_width
+        return jnp.zeros(shape, self.config.dtype, device=self.placement)
 
 
-@partial(jax.jit, donate_argnames="target")
-def _copy(
-    source: KVCache,
-    source_slots: Int[Array, "n"],
-    target: KVCache,
-    target_slots: Int[Array, "n"],
-) -> KVCache:
-    def copy_buffer(origin: Array, destination: Array) -> Array:
-        rows = jnp.take(origin, source_slots, axis=1, mode="clip")
-        return write_slots(destination, target_slots, rows)
+def free_bytes(device: Any) -> int:
+    stats = device.memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return psutil.virtual_memory().available
 
-    keys = tuple(map(copy_buffer, source.keys, target.keys))
-    values = tuple(map(copy_buffer, source.values, target.values))
-    return KVCache(keys, values, target.length)
+
+@partial(jax.jit, donate_argnames="larger")
+def _starting_with(larger: Float[Array, "K more H"], old: Float[Array, "K slots H"]) -> Array:
+    return larger.at[:, : old.shape[1]].set(old)
+
+
+@jax.jit
+def _read(kv: KV, slots: Int[Array, "n"]) -> KV:
+    return jax.tree.map(lambda buffer: jnp.take(buffer, slots, axis=1, mode="clip"), kv)
+
+
+@partial(jax.jit, donate_argnames="kv")
+def _write(kv: KV, slots: Int[Array, "n"], rows: KV) -> KV:
+    return jax.tree.map(lambda buffer, new: buffer.at[:, slots].set(new, mode="drop"), kv, rows)

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from minitransformer.store.comparing import shared_length
 from minitransformer.store.index import Match, PrefixIndex, Run, Scope
 
 
@@ -136,18 +137,3 @@ class RadixIndex(PrefixIndex):
         leaf.tokens, leaf.handles = leaf.tokens[:keep], leaf.handles[:keep]
         self.num_tokens -= len(freed)
         return freed
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the longest common prefix of two sequences of one type.
-
-    It halves the range in doubt, since comparing slices is far faster than a loop over items.
-    """
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low

@@ -1,0 +1,113 @@
+"""Pool, pages, store, scheduler and runner, sized and joined. For one thread at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+from minitransformer.engine import loop
+from minitransformer.engine.request import Request
+from minitransformer.engine.runner import Runner
+from minitransformer.engine.scheduler import Scheduler
+from minitransformer.engine.snapshot import Snapshot
+from minitransformer.kernels.tuning import Tuning
+from minitransformer.store.index import PrefixIndex, Scope
+from minitransformer.store.paged_store import PagedStore
+from minitransformer.store.pages import Lease, Pages
+from minitransformer.store.pool import KV, Pool, free_bytes
+
+SPARE_PAGES = 64  # beyond the budget, because a prompt's last page is seldom full
+FIRST_BYTES = 2**26  # of the budget, taken at first
+
+
+class Machine:
+    """The pages are the store's share, plus room for the longest request that may come.
+
+    The store never takes that room, so the first request in line can always run in the end.
+    Running requests may also use whatever the store has left of its share.
+    """
+
+    def __init__(
+        self,
+        model: Snapshot,
+        index: PrefixIndex,
+        max_bytes: int,
+        ttl: float | None,
+        clock: Callable[[], float],
+        tuning: Tuning,
+    ) -> None:
+        max_tokens = max_bytes // model.config.kv_bytes_per_token
+        if max_tokens == 0:
+            raise ValueError(
+                f"max_bytes={max_bytes:,} cannot hold one token of this model, "
+                f"which takes {model.config.kv_bytes_per_token:,} bytes"
+            )
+        self.layout = model.kv_layout
+        self.pool = Pool(model.config, tuning.page_size, model.kv_placement)
+        self.pages = pages = Pages(tuning.page_size, total=0)
+        pages.total = share = min(max_tokens, pages.needed_for(max_tokens) + SPARE_PAGES)
+        self.store = PagedStore(index, pages, self.pool.copy_page, max_tokens, share, ttl, clock)
+        self.scheduler = Scheduler(self.store, tuning.chunk_sizes[-1])
+        self.runner = Runner(self.pool, pages, tuning)
+
+    @property
+    def requests(self) -> list[Request]:
+        return cast(list[Request], [*self.scheduler.running, *self.scheduler.waiting])
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether anyone is waiting for a token."""
+        return any(request.num_new_tokens < request.wanted for request in self.requests)
+
+    def reserve(self, num_tokens: int) -> None:
+        """Make sure that a sequence so long can run, however full the store is."""
+        room = self.pages.needed_for(num_tokens)
+        self.pages.total = max(self.pages.total, self.store.max_pages + room)
+        self.pool.plan(first=room + FIRST_BYTES // self.pool.page_bytes, most=self.pages.total)
+
+    def step(self) -> None:
+        with self._recovering():
+            loop.step(self.scheduler, self.runner)
+
+    def remove_those_over(self) -> None:
+        with self._recovering():
+            self.scheduler.remove_those_over()
+
+    def warm_up(self, model: Snapshot, batch_sizes: Sequence[int]) -> None:
+        """A pool that grew would need new code, so take all of it now, if the device has room."""
+        with self._recovering():
+            missing_bytes = (self.pages.total - self.pool.num_pages) * self.pool.page_bytes
+            devices = model.weights[0].devices()
+            fits = missing_bytes <= len(devices) * free_bytes(next(iter(devices)))
+            self.pool.cover(self.pages.total - 1 if fits else 0)
+            self.runner.compile(model, batch_sizes)
+
+    def write(self, tokens: Sequence[int], scope: Scope, dense: KV) -> None:
+        """Store a dense cache's tokens, as a request would that had computed them."""
+        tokens, lease = tokens[: self.store.max_tokens], Lease()
+        with self._recovering():
+            self.store.expire()
+            self.reserve(len(tokens))
+            while not self.store.grow(lease, len(tokens)):
+                self.scheduler.preempt(self.scheduler.running[-1])
+            stored = self.store.index.peek(tokens, scope)
+            # A page has to hold all the tokens before those that are stored in it.
+            start = stored - stored % self.pages.size
+            slots = self.pages.slots(lease, start, len(tokens))
+            self.pool.copy_in(dense, range(start, len(tokens)), slots)
+            self.store.keep(lease, tokens, scope)
+            self.pages.release(lease.pages)
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """After a fault such as running out of memory, the pool's contents cannot be trusted."""
+        try:
+            yield
+        except BaseException as error:
+            for request in self.requests:
+                request.end(error)
+            self.scheduler.running.clear()
+            self.scheduler.waiting.clear()
+            self.store.clear()
+            self.pages.release(list(self.pages.holders.elements()))
+            self.pool.reset()
+            raise

@@ -1,0 +1,61 @@
+"""A model as a request found it, and the name that its KV is stored under."""
+
+import hashlib
+import weakref
+from functools import cached_property
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from minitransformer.model.checks import check_type
+from minitransformer.model.sharding import HEADS, mesh_of
+from minitransformer.model.transformer import Transformer
+
+# JAX arrays never change, so each is hashed once. Editing a model puts a new array in it.
+_digest_by_array_id: dict[int, bytes] = {}
+
+
+class Snapshot:
+    """The model's arrays as they are now, so that editing a weight cannot change a running request.
+
+    They are kept as a flat list, because walking a model takes JAX too long to do at every step.
+    """
+
+    def __init__(self, model: Transformer) -> None:
+        check_type("model", model, Transformer)
+        weights, self.structure = jax.tree.flatten(model)
+        # A NumPy array can be edited in place, so it is copied.
+        self.weights = [
+            w if isinstance(w, jax.Array) else jax.device_put(w.copy()) for w in weights
+        ]
+        self.config, self.mesh = model.config, mesh_of(model)
+        self.identity = self.config, *map(id, self.weights)  # equal ones can share a batch
+
+    @property
+    def kv_layout(self) -> tuple[object, ...]:
+        """Models with equal layouts can keep their KV in one pool."""
+        config, devices = self.config, self.mesh or self.weights[0].devices()
+        return config.num_layers, config.num_kv_heads, config.head_width, config.dtype, devices
+
+    @property
+    def kv_placement(self) -> Sharding | None:
+        """Each head's KV belongs on the device that has that head."""
+        if self.mesh is not None:
+            return NamedSharding(self.mesh, PartitionSpec(HEADS))
+        return self.weights[0].sharding if len(self.weights[0].devices()) == 1 else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """KV depends on the config and on every weight, so it is filed under a hash of them all."""
+        digests = b"".join(map(_digest, self.weights))
+        return hashlib.sha256(repr(self.config).encode() + digests).hexdigest()
+
+
+def _digest(array: jax.Array) -> bytes:
+    if id(array) not in _digest_by_array_id:
+        # Through a copy, or JAX would keep an accelerator's weights in the host's memory as well.
+        numbers = np.ascontiguousarray(jax.device_put(array, may_alias=False))
+        weakref.finalize(array, _digest_by_array_id.pop, id(array), None)  # ids are reused
+        _digest_by_array_id[id(array)] = hashlib.sha256(numbers.view(np.uint8).data).digest()
+    return _digest_by_array_id[id(array)]

@@ -1,0 +1,85 @@
+"""The store lends pages. A request borrows the longest stored prefix, grows, and leaves its tokens.
+
+The index's handle for a token is that token's slot. The store is one more holder of each page that
+has a stored token in it. So it can evict a prefix at any time: whoever is using those pages still
+holds them, and comes to no harm.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from minitransformer.store.index import PrefixIndex, Scope
+from minitransformer.store.pages import Lease, Pages
+
+
+@dataclass
+class PagedStore:
+    index: PrefixIndex
+    pages: Pages
+    copy_page: Callable[[int, int], None]  # from one page of the pool to another
+    max_tokens: int  # the budget
+    max_pages: int  # the rest of the pages are for running requests
+    ttl: float | None  # the seconds for which an unused token is kept
+    clock: Callable[[], float]
+    tokens_in_page: Counter[int] = field(default_factory=Counter)  # stored tokens only
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def look_up(self, tokens: Sequence[int], scope: Scope) -> list[int]:
+        """The slots of the longest stored prefix of `tokens`, which is renewed."""
+        slots = self.index.match(tokens, self.clock(), scope).handles
+        self.counts.update({"hits" if slots else "misses": 1, "read_tokens": len(slots)})
+        return slots
+
+    def borrow(self, tokens: Sequence[int], scope: Scope) -> Lease:
+        """A hit. Whole pages are shared. A partial one is copied, as the borrower will write in it.
+
+        Whoever wrote a token had all before it in that page too. So the page to use is the one
+        that holds the last token wanted of it.
+        """
+        slots, size = self.look_up(tokens, scope), self.pages.size
+        lease = Lease([slot // size for slot in slots[size - 1 :: size]], len(slots))
+        self.pages.share(lease.pages)
+        if len(slots) % size:
+            lease.pages.append(self.pages.take())
+            self.copy_page(slots[-1] // size, lease.pages[-1])
+        return lease
+
+    def grow(self, lease: Lease, num_tokens: int) -> bool:
+        """Add pages until the lease has room for so many tokens. False if too few are free."""
+        missing = self.pages.needed_for(num_tokens) - len(lease.pages)
+        if missing > self.pages.free:
+            return False
+        lease.pages += [self.pages.take() for _ in range(missing)]
+        return True
+
+    def keep(self, lease: Lease, tokens: Sequence[int], scope: Scope) -> None:
+        """Store these first tokens of a lease, as far as the budget allows. Nothing is copied."""
+        now = self.clock()
+        start, end, evicted = self.index.make_room(tokens, self.max_tokens, now, scope)
+        self._forget(evicted, "evicted_tokens")
+        slots = self.pages.slots(lease, start, end)
+        self.index.insert(tokens[:end], slots, now, scope)
+        self.counts["written_tokens"] += len(slots)
+        added = Counter(slot // self.pages.size for slot in slots)
+        self.pages.share(page for page in added if page not in self.tokens_in_page)
+        self.tokens_in_page.update(added)
+        while len(self.tokens_in_page) > self.max_pages:  # too many pages are only part full
+            self._forget(self.index.evict(1), "evicted_tokens")
+
+    def expire(self) -> None:
+        if self.ttl is not None:
+            self._forget(self.index.expire(used_before=self.clock() - self.ttl), "expired_tokens")
+
+    def clear(self) -> None:
+        self.index.clear()
+        self.pages.release(self.tokens_in_page)
+        self.tokens_in_page.clear()
+
+    def _forget(self, slots: list[int], reason: str) -> None:
+        self.counts[reason] += len(slots)
+        for page in (slot // self.pages.size for slot in slots):
+            self.tokens_in_page[page] -= 1
+            if self.tokens_in_page[page] == 0:
+                del self.tokens_in_page[page]
+                self.pages.release([page])

@@ -1,0 +1,81 @@
+"""The commands, run as a user runs them."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from minitransformer.cli.terminal import printable
+from tests.checkpoint_files import tensors_of, write_checkpoint
+from tests.helpers import python, run, small_model
+
+
+def test_demo_reuses_more_with_the_answers_at_the_bottom():
+    code, output, errors = run("demo", "--model", "tiny")
+    assert code == 0, errors
+    rows = re.findall(r"[=#]{14} +([\d,]+) +[\d,]+ +[\d,]+ ms +[\d,]+ ms +(\S+)", output)
+    cached = [int(row[0].replace(",", "")) for row in rows]
+    assert len(rows) == 6
+    assert cached[0] == cached[3] == 0
+    assert 0 < 2 * cached[1] < cached[4]
+    assert max(float(row[1]) for row in rows) <= 1e-4
+    assert "Compiled in" in output
+
+
+def test_a_second_start_compiles_nothing(tmp_path):
+    settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOGGING_LEVEL": "DEBUG"}
+    first, second = (run("generate", "hi", "--model", "tiny", **settings) for _ in range(2))
+    assert first[:2] == second[:2]
+    assert "CACHE MISS for 'jit__paged_step'" in first[2]
+    assert "cache hit for 'jit__paged_step'" in second[2]
+    assert "CACHE MISS" not in second[2]
+
+
+def test_chat_shows_cached_and_new_tokens():
+    lines = "\ufeffhello\r\n\r\n[bold]again\r\n/exit\r\nunread\r\n".encode()
+    code, _, errors = run("chat", "--model", "tiny", "--max-new-tokens", "4", stdin=lines)
+    assert code == 0, errors
+    first, second = re.findall(r"(\d+) cached \+ (\d+) new", errors)
+    assert first == ("0", "24")
+    assert int(second[0]) >= 24
+
+
+def test_generate_from_a_bfloat16_folder_without_pytorch(tmp_path):
+    saved = jax.tree.map(lambda weight: np.asarray(weight).astype("bfloat16"), small_model())
+    folder = write_checkpoint(tmp_path, tensors_of(saved))
+    program = "import sys; sys.modules['torch'] = None; import minitransformer.__main__"
+    arguments = ["generate", "-", "--model", folder, "--max-new-tokens", "5"]
+    code, output, errors = python("-c", program, *arguments, stdin="héllo".encode())
+    assert code == 0, errors
+    assert output.strip()
+    assert re.search("0 cached . 6 new.*5 tokens, stopped by length", errors)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["generate", "", "--model", "tiny"], b"", "the prompt is empty"),
+        (["generate", "-", "--model", "tiny"], b"caf\xe9", "utf-8"),
+        (["bench", "speed"], b"", "suite must be one of"),
+        (["bench", "decode", "--shape", "7B"], b"", "shape must be one of"),
+        (["demo"], b"", "could not download HuggingFaceTB/SmolLM2-135M-Instruct.*--model tiny"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, arguments, stdin, message):
+    code, _, errors = run(*arguments, stdin=stdin, HF_HUB_CACHE=str(tmp_path))
+    assert code == 2
+    assert re.fullmatch(f"error: .*{message}.*\n", errors)
+
+
+def test_control_codes_are_spelt_out():
+    assert printable("é\x1b[2J\r\x9b\u202e\tok\n") == "é\\x1b[2J\\r\\x9b\\u202e\tok\n"
+
+
+def test_what_needs_no_model_loads_without_jax():
+    program = (
+        "import sys, minitransformer as mt, minitransformer.cli.app;"
+        "import minitransformer.cli.replay, minitransformer.traffic.figures; mt.BlockHashIndex();"
+        "mt.RadixIndex(), mt.Config().kv_bytes_per_token; sys.exit('jax' in sys.modules)"
+    )
+    assert python("-c", program) == (0, "", "")

@@ -1,0 +1,101 @@
+"""Ctrl-C at any line, a fault in a step, and a store that is dropped."""
+
+import gc
+import sys
+import threading
+from itertools import count
+
+import pytest
+
+import minitransformer as mt
+from tests.helpers import TOKEN_BYTES, assert_equals_cold, python, random_tokens, small_engine
+from tests.steps import running_with
+
+P = random_tokens(40, 1)
+DOORS = ("engine.py", "worker.py", "prefix_store.py", "reply.py")
+
+
+def interrupt_at(line_number, action):
+    """The KeyboardInterrupt, or None if the action has fewer lines than that."""
+    lines = count()
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.endswith(DOORS):
+            return None
+        if event == "line" and next(lines) == line_number:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    finally:
+        sys.settrace(None)
+    return None
+
+
+@pytest.mark.parametrize("name", ["generate", "stream", "generate_many", "clear", "write", "read"])
+def test_after_ctrl_c_at_any_line_the_next_call_works(name):
+    engine = small_engine(max_bytes=60 * TOKEN_BYTES)
+    cache = mt.prefill(engine.model, P, mt.KVCache.empty(engine.model.config, 64))[1]
+    action = {
+        "generate": lambda: engine.generate(P, 3),
+        "stream": lambda: list(engine.stream(P, 3)),
+        "generate_many": lambda: engine.generate_many([P, P[:9]], 3, batch_size=1),
+        "clear": engine.store.clear,
+        "write": lambda: engine.store.write(engine.model, P, cache),
+        "read": lambda: engine.store.read(engine.model, P, cache),
+    }[name]
+    kept = []  # as a notebook keeps a traceback, and with it every frame
+    while interrupt := interrupt_at(len(kept), action):
+        kept.append(interrupt)
+        engine.warm(P)
+        assert_equals_cold(engine, [*P, 0], 40, 1, max_stored=0)
+        assert engine.store.stats().tokens <= 60
+    assert len(kept) > 5
+    engine.generate(P, 9, use_cache=False)  # outlasts whatever was left running
+    engine.store.clear()
+    assert engine.store.stats().used_bytes == 0
+
+
+def test_a_fault_in_a_step_reaches_the_caller_and_the_next_call_is_right():
+    engine = small_engine()
+    engine.warm(P)
+
+    def wrap(run):
+        def failing(requests, count):
+            run(requests, count)
+            raise MemoryError("no room on the device")
+
+        return failing
+
+    with running_with(engine, wrap), pytest.raises(MemoryError, match="no room"):
+        engine.generate_many([P, P], 3, batch_size=1)
+    assert engine.store.stats().used_bytes == 0
+    assert_equals_cold(engine, P, 0)
+    assert_equals_cold(engine, P, 39)
+
+
+def test_a_dropped_engine_takes_its_thread_and_its_pool_with_it():
+    before = set(threading.enumerate())
+    engine = small_engine()
+    (thread,) = set(threading.enumerate()) - before
+    gc.disable()  # a gigabyte must not have to wait for the collector
+    try:
+        engine.generate_many([P, P], 2)
+        next(engine.stream(P, 5))
+        del engine
+        thread.join(60)
+    finally:
+        gc.enable()
+    assert not thread.is_alive()
+
+
+def test_a_program_can_end_in_the_middle_of_a_reply():
+    program = (
+        "import minitransformer as mt; engine = mt.Engine.load('tiny', capacity=9000);"
+        "stream = engine.stream('hi', 8000); next(stream); engine.submit(engine.request('a', 8000))"
+    )
+    assert python("-c", program) == (0, "", "")

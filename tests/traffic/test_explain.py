@@ -1,0 +1,514 @@
+"""`explain`: each cause and its place, healthy logs, files as saved, and a loop through `serve`."""
+
+import json
+import random
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minitransformer import survey
+from minitransformer.providers.prices import dollars
+from minitransformer.traffic.explain.log import parse_log
+from minitransformer.traffic.explain.report import explain
+from minitransformer.traffic.explain.text import as_json, as_text
+from minitransformer.traffic.records import read_text
+from tests.helpers import run
+from tests.serving import BREAKPOINT, SONNET, Sdks, claude, gpt, start_server, text, user
+
+MARKER = {"cache_control": {"type": "ephemeral"}}
+START = 1_790_000_000
+
+
+def prose(seed, sentences=120):
+    draw = random.Random(seed)
+
+    def word():
+        return "".join(draw.choices("abcdefghijklmnop", k=5))
+
+    return "".join(" ".join(word() for _ in range(7)) + ". " for _ in range(sentences))
+
+
+RULES = prose("rules")  # 5,160 characters, which is about 1,290 tokens
+TOOLS = [
+    {
+        "name": name,
+        "description": prose(name, 10),
+        "input_schema": {"type": "object", "required": []},
+    }
+    for name in "abc"
+]
+SWAPPED_KEYS = TOOLS[1] | {"input_schema": {"required": [], "type": "object"}}
+EXAMPLES = [f"Example: {prose(n, 2)}\n" for n in range(8)]
+
+
+def question(n):
+    return user(prose(f"question {n}", 2))
+
+
+def asking(n, ttl="5m", **options):
+    return claude(question(n), **{"system": [text(RULES, ttl)], **options})
+
+
+def answers(n):
+    return {topic: f"{prose((topic + str(n)), 1)[:11]}" for topic in survey.TOPICS}
+
+
+def turns(count, seed=""):
+    return [
+        {"role": ("user", "assistant")[n % 2], "content": prose(f"{seed}{n}", 8)}
+        for n in range(2 * count + 1)
+    ]
+
+
+def shuffled(items, n):
+    return random.Random(n).sample(items, len(items))
+
+
+def lines_of(bodies, gap=10):
+    return [
+        json.dumps({"timestamp": START + gap * n, "request": body}) for n, body in enumerate(bodies)
+    ]
+
+
+def report_of(make, gap=10, count=8):
+    return explain(parse_log("\n".join(lines_of(map(make, range(count)), gap))))
+
+
+def stamped(n):
+    return f"Time: 10:0{n}\n{RULES}"
+
+
+# How each request is made, the gap between them, and the one finding: its cause, path and offset.
+BROKEN = {
+    "a timestamp": (
+        lambda n: asking(n, system=[text(stamped(n), "5m")]),
+        10,
+        "changed_prefix",
+        "system[0].text",
+        10,
+    ),
+    "a timestamp in text with no sentences": (
+        lambda n: asking(n, system=[text(f"t={n} " + RULES.replace(".", ""), "5m")]),
+        *(10, "changed_prefix", "system[0].text", 2),
+    ),
+    "a timestamp in a conversation": (
+        lambda n: claude(*turns(n), system=stamped(n), **MARKER),
+        *(10, "changed_prefix", "system", 10),
+    ),
+    "a timestamp on OpenAI": (
+        lambda n: gpt("gpt-4o", {"role": "system", "content": stamped(n)}, question(n)),
+        *(10, "changed_prefix", "messages[0].content", 10),
+    ),
+    "an id at the end of the marked block": (
+        lambda n: asking(n, system=[text(f"{RULES}Id: {n}", "5m")]),
+        *(10, "changed_prefix", "system[0].text", len(RULES) + 4),
+    ),
+    "a date in a tool": (
+        lambda n: asking(n, tools=[TOOLS[0] | {"description": f"Day {n}"}]),
+        *(10, "changed_prefix", "tools[0].description", 4),
+    ),
+    "the marker on the question": (
+        lambda n: claude(user(text(f"{n}?", "5m")), system=RULES),
+        *(10, "changed_prefix", "messages[0].content[0].text", 0),
+    ),
+    "a tool added midway": (
+        lambda n: asking(n, tools=TOOLS[: 2 + (n > 3)]),
+        *(10, "changed_prefix", "tools[2]", 0),
+    ),
+    "a sliding window": (
+        lambda n: claude(*turns(n + 6)[2 * n :], system=[text(RULES, "5m")], **MARKER),
+        *(10, "changed_prefix", "messages[0].content", 0),
+    ),
+    "another tool_choice": (
+        lambda n: claude(
+            *turns(n + 3), system=RULES, tool_choice={"type": "none" if n > 3 else "auto"}, **MARKER
+        ),
+        *(10, "changed_prefix", "tool_choice", None),
+    ),
+    "a note on the last turn that the next turn drops": (
+        lambda n: claude(
+            *turns(n)[:-1], user(f"{turns(n)[-1]['content']}Now: {n}"), system=RULES, **MARKER
+        ),
+        *(10, "changed_prefix", "messages[0].content", len(turns(0)[0]["content"])),
+    ),
+    "other tools each time": (
+        lambda n: asking(n, tools=[TOOLS[0] | {"name": f"tool_{n}"}, TOOLS[1]]),
+        *(10, "changed_prefix", "tools[0]", 15),
+    ),
+    "four users in turn, each named at the top": (
+        lambda n: asking(n, system=[text(f"User {n % 4}.\n{RULES}", "5m")]),
+        *(10, "changed_prefix", "system[0].text", 5),
+    ),
+    "a timestamp that ends a conversation's system text": (
+        lambda n: claude(*turns(n), system=f"{RULES}Time: {n}", **MARKER),
+        *(10, "changed_prefix", "system", len(RULES) + 6),
+    ),
+    "the survey": (
+        lambda n: claude(
+            user(*survey.FORM.filled_in(answers(n), None)), system=[text(RULES, "5m")]
+        ),
+        *(10, "stranded_static_text", "messages[0].content[1].text", 0),
+    ),
+    "the survey as one string": (
+        lambda n: claude(
+            user(survey.answers_in_the_blanks(answers(n))), system=[text(RULES, "5m")]
+        ),
+        *(10, "stranded_static_text", "messages[0].content", len(survey.QUESTIONS[0]) + 12),
+    ),
+    "the question before the document": (
+        lambda n: gpt("gpt-4o", user(f"{n}?\n{RULES}")),
+        *(10, "stranded_static_text", "messages[0].content", 0),
+    ),
+    "tools swapped": (
+        lambda n: asking(n, tools=TOOLS[:: 1 if n < 4 else -1]),
+        *(10, "reordered", "tools[0]", 10),
+    ),
+    "tools shuffled": (lambda n: asking(n, tools=shuffled(TOOLS, n)), 10, "reordered", ..., ...),
+    "keys swapped": (
+        lambda n: asking(n, tools=[TOOLS[0], SWAPPED_KEYS if n % 2 else TOOLS[1]]),
+        *(10, "reordered", "tools[1].input_schema", 2),
+    ),
+    "examples shuffled": (
+        lambda n: asking(n, system=[text(RULES + "".join(shuffled(EXAMPLES, n)), "5m")]),
+        *(10, "reordered", "system[0].text", ...),
+    ),
+    "no marker": (lambda n: asking(n, ttl=None), 10, "no_marker", "system[0].text", None),
+    "no marker, and long gaps": (
+        lambda n: asking(n, ttl=None),
+        1200,
+        "no_marker",
+        "system[0].text",
+        None,
+    ),
+    "no marker in a conversation": (
+        lambda n: claude(*turns(n), system=RULES),
+        10,
+        "no_marker",
+        ...,
+        None,
+    ),
+    "no marker on GPT-5.6": (
+        lambda n: gpt("gpt-5.6", {"role": "developer", "content": RULES}, question(n)),
+        *(10, "no_marker", "messages[0].content", None),
+    ),
+    "explicit mode, and no marker": (
+        lambda n: gpt("gpt-5.6", user(RULES), *turns(n), prompt_cache_options={"mode": "explicit"}),
+        *(10, "no_marker", "messages[1].content", None),
+    ),
+    "too short": (
+        lambda n: asking(n, system=[text(RULES[:3000], "5m")]),
+        10,
+        "below_minimum",
+        "system[0].text",
+        None,
+    ),
+    "too short on OpenAI": (
+        lambda n: gpt("gpt-5", {"role": "system", "content": RULES[:3600]}, question(n)),
+        *(10, "below_minimum", "messages[0].content", None),
+    ),
+    "twenty minutes apart": (asking, 1200, "expired", None, None),
+    "an hour apart on OpenAI": (lambda n: gpt("gpt-5", user(RULES)), 3600, "expired", None, None),
+    "many blocks at once": (
+        lambda n: claude(*turns(12 * n), system=RULES, **MARKER),
+        *(10, "lookback", "messages[0].content", None),
+    ),
+    "all at once": (asking, 0.01, "parallel", None, None),
+    "another model": (
+        lambda n: asking(n, model=SONNET if n < 4 else "claude-opus-4-8"),
+        *(10, "model_changed", "model", None),
+    ),
+}
+HEALTHY = {
+    "one marked prefix": asking,
+    "an hour's lifetime": lambda n: asking(n, ttl="1h"),
+    "a conversation": lambda n: claude(*turns(n), system=RULES, **MARKER),
+    "a conversation that starts short": lambda n: claude(
+        *turns(2 * n), system=RULES[:2500], **MARKER
+    ),
+    "two conversations in turn": lambda n: claude(
+        *turns(n // 2, n % 2), system=[text(RULES, "5m")], **MARKER
+    ),
+    "two applications in turn": lambda n: asking(n, system=[text(prose(n % 2), "5m")]),
+    "two agents with like rules": lambda n: asking(
+        n, system=[text(f"Agent {n % 2}. {RULES}", "5m")]
+    ),
+    "the survey, fixed text first": lambda n: claude(
+        user(*survey.FORM.fixed_first(answers(n))), system=RULES
+    ),
+    "nothing in common": lambda n: claude(user(prose(n))),
+    "short prompts": lambda n: claude(question(n), system="Be brief."),
+    "automatic": lambda n: gpt("gpt-4o", {"role": "system", "content": RULES}, question(n)),
+    "a conversation on GPT-5.6": lambda n: gpt(
+        "gpt-5.6", {"role": "developer", "content": RULES}, *turns(n)
+    ),
+    "a marker on GPT-5.6": lambda n: gpt("gpt-5.6", user(text(RULES) | BREAKPOINT), question(n)),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_each_fault_has_one_finding_whose_fix_saves_money(name):
+    make, gap, *expected = BROKEN[name]
+    report = report_of(make, gap)
+    (finding,) = as_json(report)["findings"]
+    found = [finding["cause"], finding.get("path"), finding.get("offset")]
+    assert found == [
+        seen if wanted is ... else wanted for wanted, seen in zip(expected, found, strict=True)
+    ]
+    assert finding["saving_usd"] == pytest.approx(float(report.usd) - finding["after_fix"]["usd"])
+    assert finding["saving_usd"] > 0
+    assert all(usage.read for usage in report.findings[0].usages_after_fix[1:])
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_log_has_no_findings(name):
+    assert report_of(HEALTHY[name]).findings == []
+
+
+def test_findings_are_ranked_by_money_and_compared_with_the_best_earlier_request():
+    small, large = (
+        BROKEN["the survey"][0],
+        lambda n: asking(n, system=[text(f"{n}\n{prose(1, 500)}", "5m")]),
+    )
+    report = report_of(lambda n: (small, large)[n % 2](n), count=10)
+    assert [(f.cause, f.lines[0], f.compared_with) for f in report.findings] == [
+        ("changed_prefix", 4, 2),
+        ("stranded_static_text", 3, 1),
+    ]
+
+
+def test_a_fix_gets_no_credit_for_mending_another_fault():
+    report = report_of(
+        lambda n: asking(n, tools=TOOLS[:: (-1) ** n], system=[text(stamped(n), "5m")])
+    )
+    stamp, order = report.findings
+    assert (stamp.cause, order.cause) == ("changed_prefix", "reordered")
+    assert not any(usage.read for usage in order.usages_after_fix)
+
+
+def test_a_marker_on_text_that_is_always_new():
+    report = report_of(lambda n: claude(user(text(prose(n), "5m"))))
+    (finding,) = report.findings
+    assert (finding.cause, finding.usd_after_fix) == ("changed_prefix", report.uncached_usd)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice", "followed"),
+    [
+        ("no marker in a conversation", "top-level cache_control", HEALTHY["a conversation"]),
+        ("no marker", "on the last block that requests share", asking),
+        ("twenty minutes apart", '"ttl": "1h"', HEALTHY["an hour's lifetime"]),
+    ],
+)
+def test_following_the_advice_costs_what_was_replayed(name, advice, followed):
+    make, gap, *_ = BROKEN[name]
+    (finding,) = report_of(make, gap).findings
+    assert advice in finding.fix
+    assert finding.usd_after_fix == report_of(followed, gap).usd
+
+
+def test_a_request_that_got_an_error_is_counted_and_is_not_broken():
+    failed = json.dumps({"request": asking(0), "response": {"error": {"type": "rate_limit_error"}}})
+    log = parse_log("\n".join([*lines_of([asking(0)]), failed]))
+    assert (len(log.requests), log.failed, log.repeats, log.broken) == (1, 1, 0, [])
+
+
+def test_where_no_lifetime_helps_the_fix_is_not_to_cache():
+    report = report_of(asking, gap=7200)
+    assert report.findings[0].fix.startswith("Stop caching")
+    assert report.findings[0].usd_after_fix == report.uncached_usd < report.usd
+
+
+def test_without_timestamps_there_is_no_verdict_on_lifetimes():
+    report = explain(parse_log(json.dumps([asking(n) for n in range(4)])))
+    assert (report.findings, report.estimated) == ([], 4)
+    assert "no verdict on lifetimes" in as_text(report)
+    assert "Tokens are estimates" in as_text(report)
+
+
+def with_usage(n, read, output=1, message_id=None):
+    usage = {"input_tokens": 100, "cache_read_input_tokens": read, "output_tokens": output}
+    response = {
+        "id": message_id or f"msg_{n}",
+        "usage": usage | {"cache_creation_input_tokens": 10_000 - read},
+    }
+    return json.dumps({"timestamp": START + n * 10, "request": asking(n), "response": response})
+
+
+def test_reported_usage_is_used_and_a_miss_that_the_rules_lack_is_unexplained():
+    report = explain(
+        parse_log("\n".join(with_usage(n, read, 200) for n, read in enumerate([0, 10_000, 0])))
+    )
+    assert (report.usd, report.estimated) == (2 * Decimal("0.0408") + Decimal("0.0063"), 0)
+    assert [(finding.cause, finding.lines) for finding in report.findings] == [("unexplained", [3])]
+
+
+def test_lines_with_one_message_id_are_one_request():
+    report = explain(
+        parse_log("\n".join(with_usage(0, 0, output, "same") for output in (1, 1, 40)))
+    )
+    assert ([usage.output for usage in report.usages], report.log.repeats) == ([40], 2)
+
+
+def test_batch_lines_are_at_batch_prices():
+    for body, name in [(asking(0), "params"), (gpt("gpt-5", user(RULES)), "body")]:
+        batched, plain = (
+            explain(parse_log(json.dumps(x))).usd for x in ({"custom_id": "a", name: body}, body)
+        )
+        assert 2 * batched == plain
+
+
+def test_files_as_people_save_them(tmp_path):
+    def summary(content):
+        (tmp_path / "log").write_bytes(content.encode())
+        report = explain(parse_log(read_text(tmp_path / "log")))
+        return (
+            report.usd,
+            report.log.broken,
+            [(f.cause, f.place, f.usd_after_fix) for f in report.findings],
+        )
+
+    def records(spell_time):
+        bodies = [
+            asking(n, system=[text(f"時刻\u2028{n}\n{RULES}", "5m")]) for n in (0, 0, 1, 2, 2)
+        ]
+        return [
+            {"timestamp": spell_time(START + 200 * n * n), "request": b}
+            for n, b in enumerate(bodies)
+        ]
+
+    clean = summary("\n".join(map(json.dumps, records(int))))
+    assert {cause for cause, _, _ in clean[2]} == {"changed_prefix", "expired"}
+    for spell_time in (
+        str,
+        lambda t: t * 1000,
+        lambda t: datetime.fromtimestamp(t, UTC).isoformat()[:19] + "Z",
+    ):
+        lines = [json.dumps(record, ensure_ascii=False) for record in reversed(records(spell_time))]
+        assert summary("\ufeff\r\n" + "\r\n\r\n".join(lines) + "\r\n") == clean
+    assert summary(json.dumps(records(float), indent=2)) == clean
+
+
+def test_broken_lines_are_named_and_counted():
+    bad = [
+        "{",
+        "[]",
+        '{"model": "gpt-4o"}',
+        json.dumps(asking(0, model="gpt-9")),
+        lines_of([asking(0)])[0].replace(str(START), '"noon"'),
+    ]
+    report = explain(parse_log("\n".join([*lines_of([asking(0)]), "", *bad])))
+    assert [number for number, _ in report.log.broken] == [3, 4, 5, 6, 7]
+    assert "5 lines that could not be used" in as_text(report)
+    for content, message in [
+        ("", "no usable requests"),
+        ("[{}, \n{", "broken at line 2"),
+        ("[" * 10**5, "line 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            parse_log(content)
+
+
+pieces = st.sampled_from(
+    [RULES[:2600], RULES[2600:], "Yes. ", "\n", "é\ud800", prose(1, 9), "x" * 3000]
+)
+blocks = st.builds(
+    text, st.lists(pieces, min_size=1, max_size=3).map("".join), st.sampled_from([None, None, "5m"])
+)
+bodies = st.builds(
+    lambda model, tools, system, said: {
+        "model": model,
+        "tools": tools,
+        "system": system,
+        "messages": [user(b) for b in said],
+    },
+    st.sampled_from([SONNET, SONNET, "gpt-4o", "gpt-5.6"]),
+    st.lists(st.sampled_from([*TOOLS, SWAPPED_KEYS]), max_size=3),
+    st.lists(blocks, max_size=1),
+    st.lists(blocks, min_size=1, max_size=3),
+)
+
+
+@given(st.lists(bodies, min_size=2, max_size=8), st.sampled_from([0.1, 10, 400]))
+def test_any_log_is_explained_and_its_sums_agree(requests, gap):
+    report = explain(parse_log("\n".join(lines_of(requests, gap))))
+    assert all(min(usage.read, usage.written) >= 0 < usage.plain for usage in report.usages)
+    # Priced afresh: a fix that keeps the models must cost what the usage that it predicts costs.
+    models = [request.prompt.model for request in report.log.requests]
+    assert report.usd == sum(map(dollars, models, report.usages))
+    for finding in report.findings:
+        if finding.cause != "model_changed":
+            after = sum(map(dollars, models, finding.usages_after_fix))
+            assert (finding.usd_after_fix, finding.saving_usd) == (after, report.usd - after)
+    as_text(report).encode()
+
+
+def test_the_command_as_a_check_prints_prompts_as_text():
+    def check(lines, *options):
+        return run(
+            "explain", "-", "--min-read-share", "0.8", *options, stdin="\n".join(lines).encode()
+        )
+
+    healthy = lines_of(map(asking, range(9)))
+    hostile = lines_of(
+        asking(n, system=[text(f"[red]\x1b[2J\u202e {n}\n{RULES}", "5m")]) for n in range(3)
+    )
+    code, output, _ = check(healthy, "--json")
+    assert (code, json.loads(output)["requests"], json.loads(output)["findings"]) == (0, 9, [])
+    code, output, _ = check(hostile)
+    assert code == 1
+    assert "[red]\\x1b[2J\\u202e·1\\n" in output
+    assert check([*healthy, "{"])[0] == check(["{"])[0] == 2
+
+
+SHORT = RULES[:1300]  # tiny has one token per byte
+LOOPS = {
+    "changed_prefix": (
+        lambda n: asking(n, system=[text(f"Time: 10:0{n}\n{SHORT}", "5m")]),
+        lambda n: claude(question(n), user(f"10:0{n}\n"), system=[text(f"Time: {SHORT}", "5m")]),
+    ),
+    "stranded_static_text": (
+        lambda n: claude(
+            user(*survey.FORM.filled_in(answers(n), None)), system=[text(SHORT, "5m")]
+        ),
+        lambda n: claude(user(*survey.FORM.fixed_first(answers(n))), system=[text(SHORT, "5m")]),
+    ),
+    "reordered": (lambda n: asking(n, tools=shuffled(TOOLS, n)), lambda n: asking(n, tools=TOOLS)),
+    "no_marker": (
+        lambda n: asking(n, system=SHORT),
+        lambda n: asking(n, system=[text(SHORT, "5m")]),
+    ),
+    "expired": (
+        lambda n: asking(n, system=[text(SHORT, "5m")]),
+        lambda n: asking(n, system=[text(SHORT, "1h")]),
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", LOOPS)
+def test_the_predicted_usage_after_a_fix_is_what_the_server_then_reports(tmp_path, cause):
+    """Hits and misses must be the same, and each count within 8% of its prompt.
+
+    The fix as a person makes it adds labels that the prediction lacks: the survey's are 7%.
+    """
+    server = start_server(log=tmp_path / "log")
+
+    def send_all(make):
+        client, usages = Sdks(server), []
+        for number in range(5):
+            server.clock.now += 1200 if cause == "expired" else 0.1
+            usages.append(client.send(make(number)))
+        return usages
+
+    broken, fixed = LOOPS[cause]
+    paid = send_all(broken)
+    report = explain(parse_log(read_text(tmp_path / "log")))
+    (finding,) = report.findings
+    assert (finding.cause, report.usages, report.estimated) == (cause, paid, 0)
+    for predicted, real in zip(finding.usages_after_fix, send_all(fixed), strict=True):
+        assert (predicted.read > 0, predicted.written > 0) == (real.read > 0, real.written > 0)
+        for kind in ("read", "written", "plain"):
+            assert abs(getattr(predicted, kind) - getattr(real, kind)) <= 0.08 * real.prompt
+    server.stop()
