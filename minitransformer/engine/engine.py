@@ -169,6 +169,9 @@ class Engine:
 
         def replace(request: Request) -> None:
             ended.put(request)
+            stored = self.store.index.peek(request.tokens, request.scope)
+            if len(requests) > 1 and request.num_new_tokens > 1 and stored < request.prompt_length:
+                request.max_stored = 0  # later prompts have evicted it; do not evict them in turn
             if request.error is None:
                 start(1)
 
@@ -189,7 +192,7 @@ class Engine:
         request.stream_to(pieces.put)
         request.wanted, request.on_end = 1, partial(pieces.put, None)
         try:
-            self.submit(request)
+            self.store.worker.call(partial(self._enqueue, request))
             while (piece := pieces.get()) is not None:
                 yield piece
                 request.wanted += 1

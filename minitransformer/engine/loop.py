@@ -5,12 +5,13 @@ from typing import Any
 
 from minitransformer.engine.scheduler import Scheduler
 
-# Runs the next so many tokens of each job, and writes their KV into that job's pages.
-# Gives, for each job, the logits of the last of them.
-Run = Callable[[Sequence[Any], int], Sequence[Any]]
+# Runs the next so many tokens of each job, and gives each job's last logits. It is `run_step` from
+# model/cache.py once more: the buffers are the whole pool, the slots come from `Pages.slots`, and
+# attention reads each job's own pages. runner.py has it, with the padding that JAX needs.
+RunModel = Callable[[Sequence[Any], int], Sequence[Any]]
 
 
-def step(scheduler: Scheduler, run: Run) -> None:
+def step(scheduler: Scheduler, run: RunModel) -> None:
     """Schedule, run, sample."""
     scheduler.store.expire()
     jobs, count = scheduler.schedule()

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import cast
 
 from minitransformer.engine import loop
 from minitransformer.engine.request import Request
-from minitransformer.engine.runner import Runner
+from minitransformer.engine.runner import Logits, Runner
 from minitransformer.engine.scheduler import Scheduler
 from minitransformer.engine.snapshot import Snapshot
 from minitransformer.kernels.tuning import Tuning
@@ -17,6 +18,10 @@ from minitransformer.store.pool import KV, Pool, free_bytes
 
 SPARE_PAGES = 64  # beyond the budget, because a prompt's last page is seldom full
 FIRST_BYTES = 2**26  # of the budget, taken at first
+
+
+class _NotRun(Exception):
+    """Cuts short a step whose requests have already been given their error."""
 
 
 class Machine:
@@ -49,14 +54,14 @@ class Machine:
         self.scheduler = Scheduler(self.store, tuning.chunk_sizes[-1])
         self.runner = Runner(self.pool, pages, tuning)
 
-    @property
-    def requests(self) -> list[Request]:
-        return cast(list[Request], [*self.scheduler.running, *self.scheduler.waiting])
+    def requests(self) -> Iterator[Request]:
+        jobs = chain(self.scheduler.running, self.scheduler.waiting)
+        return (cast(Request, job) for job in jobs if not job.is_over)
 
     @property
     def is_wanted(self) -> bool:
         """Whether anyone is waiting for a token."""
-        return any(request.num_new_tokens < request.wanted for request in self.requests)
+        return any(request.num_new_tokens < request.wanted for request in self.requests())
 
     def reserve(self, num_tokens: int) -> None:
         """Make sure that a sequence so long can run, however full the store is."""
@@ -66,7 +71,10 @@ class Machine:
 
     def step(self) -> None:
         with self._recovering():
-            loop.step(self.scheduler, self.runner)
+            try:
+                loop.step(self.scheduler, self._run)
+            except _NotRun:
+                self.scheduler.remove_those_over()
 
     def remove_those_over(self) -> None:
         with self._recovering():
@@ -97,13 +105,26 @@ class Machine:
             self.store.keep(lease, tokens, scope)
             self.pages.release(lease.pages)
 
+    def _run(self, requests: Sequence[Request], count: int) -> Sequence[Logits]:
+        self.pool.cover(max((max(request.lease.pages) for request in requests), default=0))
+        before = self.pool.kv
+        try:
+            return self.runner(requests, count)
+        except Exception as error:
+            if self.pool.kv is not before or before[0][0].is_deleted():
+                raise
+            # The pool is untouched, as when a model will not compile. Nobody else need suffer.
+            for request in requests:
+                request.end(error)
+            raise _NotRun from error
+
     @contextmanager
     def _recovering(self) -> Iterator[None]:
         """After a fault such as running out of memory, the pool's contents cannot be trusted."""
         try:
             yield
         except BaseException as error:
-            for request in self.requests:
+            for request in list(self.requests()):
                 request.end(error)
             self.scheduler.running.clear()
             self.scheduler.waiting.clear()

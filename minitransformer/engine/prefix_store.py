@@ -1,7 +1,6 @@
 """The public prefix store: the door to `store/`, for any model and from any thread."""
 
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,7 +76,6 @@ class PrefixStore:
         self.worker = Worker(
             partial(Machine, index=index, max_bytes=max_bytes, ttl=ttl, clock=clock, tuning=tuning)
         )
-        weakref.finalize(self, self.worker.stop)
 
     def read(
         self,

@@ -69,7 +69,7 @@ class Request(Job):
             scope=(model.fingerprint, options.namespace) if options.use_cache else None,
             max_stored=len(prompt) + limit if options.max_stored is None else options.max_stored,
             batch_size=tuning.batch_sizes[-1],
-            patience=tuning.chunk_sizes[-1],
+            longest_wait=tuning.chunk_sizes[-1],
         )
         self.model, self.prompt_length, self.limit = model, len(prompt), limit
         self.max_reused = options.max_reused
@@ -94,7 +94,7 @@ class Request(Job):
 
     def stream_to(self, on_text: Callable[[str], None]) -> None:
         """Someone is watching its text arrive, so others' prompts should pause it only briefly."""
-        self.on_text, self.patience = on_text, self._chunk_beside_streams
+        self.on_text, self.longest_wait = on_text, self._chunk_beside_streams
 
     def reuse(self, stored: int) -> int:
         if not self.has_started:

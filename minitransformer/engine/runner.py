@@ -31,7 +31,6 @@ class Runner:
         self.pool, self.pages, self.tuning = pool, pages, tuning
 
     def __call__(self, requests: Sequence[Request], count: int) -> list[Logits]:
-        self.pool.cover(max((max(request.lease.pages) for request in requests), default=0))
         by_model = defaultdict(list)  # engines that share a store may have different weights
         for request in requests:
             by_model[request.model.identity].append(request)

@@ -26,15 +26,16 @@ class Job(ABC):
     tokens: list[int]  # the prompt, and then the reply so far
     scope: Scope  # whom it may share KV with. With None, it does not use the store
     max_stored: int  # how many of its tokens to leave in the store
+    # Callers differ in these two: a queue wants large batches, and a stream short pauses.
     batch_size: int  # it starts only while fewer jobs than this are running
-    patience: int  # the longest chunk of another's prompt that its next token should wait for
+    longest_wait: int  # for each of its tokens, in tokens of someone else's prompt
     lease: Lease = field(default_factory=Lease)
     is_prefilling: bool = True
     is_over: bool = False  # it has finished, failed or been cancelled
 
     @abstractmethod
     def reuse(self, stored: int) -> int:
-        """How many to take of its `stored` tokens. Never its last, whose logits are needed."""
+        """How much of its `stored` prefix to reuse. Its final token must run, to give logits."""
 
     @abstractmethod
     def start(self) -> None:
@@ -49,7 +50,7 @@ class Scheduler:
     def __init__(self, store: PagedStore, chunk_size: int) -> None:
         self.store, self.chunk_size = store, chunk_size
         self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []  # oldest first
+        self.running: list[Job] = []  # in the order that they were admitted
         self._just_prefilled = False
 
     def schedule(self) -> tuple[list[Job], int]:
@@ -59,20 +60,23 @@ class Scheduler:
             self._admit(self.waiting[0])  # one at a time, so each finds what the last has stored
         prefilling = [job for job in self.running if job.is_prefilling]
         decoding = [job for job in self.running if not job.is_prefilling]
-        self._just_prefilled = bool(prefilling) and not (decoding and self._just_prefilled)
-        if not self._just_prefilled:
+        if not prefilling or (decoding and self._just_prefilled):
+            self._just_prefilled = False
             return decoding, 1
+        self._just_prefilled = True
         remaining = len(prefilling[0].tokens) - prefilling[0].lease.length
-        return prefilling, min(remaining, self.chunk_size, *(job.patience for job in decoding))
+        return prefilling, min(remaining, self.chunk_size, *(job.longest_wait for job in decoding))
 
     def keep(self, job: Job) -> None:
-        """Offer the store what the job has computed."""
-        if job.scope is not None:
-            length = min(job.lease.length, job.max_stored)
+        """Offer the store what the job has computed since its last offer."""
+        length = min(job.lease.length, job.max_stored)
+        if job.scope is not None and length > job.lease.offered:
             self.store.keep(job.lease, job.tokens[:length], job.scope)
+            job.lease.offered = length
 
     def remove_those_over(self) -> None:
-        self.waiting = deque(job for job in self.waiting if not job.is_over)
+        while self.waiting and self.waiting[0].is_over:
+            self.waiting.popleft()
         for job in [job for job in self.running if job.is_over]:
             self._stop(job)
 
@@ -85,7 +89,7 @@ class Scheduler:
         """Only the first in line may start, so small jobs cannot starve a large one."""
         store, pages = self.store, self.store.pages
         reused = store.index.whole_blocks(job.reuse(store.index.peek(job.tokens, job.scope)))
-        needed = pages.needed_for(len(job.tokens)) - reused // pages.size
+        needed = pages.needed_for(len(job.tokens)) - reused // pages.size  # whole ones are shared
         if len(self.running) < job.batch_size and needed <= pages.free:
             if job.scope is not None:
                 job.lease = store.borrow(job.tokens[:reused], job.scope)
@@ -94,7 +98,7 @@ class Scheduler:
             job.start()
 
     def _make_room_to_decode(self) -> None:
-        """The oldest are served first. When pages run out, the youngest give theirs up."""
+        """When pages run out, the decoding job that came last gives its pages up."""
         decoding = deque(job for job in self.running if not job.is_prefilling)
         while decoding:
             if self.store.grow(decoding[0].lease, len(decoding[0].tokens)):

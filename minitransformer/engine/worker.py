@@ -7,8 +7,10 @@ can never stop a change halfway.
 
 import atexit
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -16,19 +18,22 @@ from minitransformer.engine.machine import Machine
 from minitransformer.engine.snapshot import Snapshot
 
 Result = TypeVar("Result")
+Task = Callable[[], object]
 
 
 class Worker:
+    """Its thread refers to it weakly, and ends when it is dropped."""
+
     def __init__(self, new_machine: Callable[[Snapshot], Machine]) -> None:
         self.machine: Machine | None = None  # the first model to come sets the size of a slot
         self._new_machine = new_machine
-        self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._is_stopped = False
-        self._thread = threading.Thread(target=self._work, name="minitransformer", daemon=True)
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        weakref.finalize(self, self._tasks.put, None)
+        arguments = weakref.ref(self), self._tasks
+        self._thread = threading.Thread(target=_work, args=arguments, daemon=True)
         self._thread.start()
-        atexit.register(self._finish)  # Python must not shut down while XLA is running
 
-    def post(self, task: Callable[[], object]) -> None:
+    def post(self, task: Task) -> None:
         """Have a task run, and do not wait. Safe anywhere, even during garbage collection."""
         self._tasks.put(task)
 
@@ -42,8 +47,8 @@ class Worker:
             except BaseException as error:
                 outcomes.put((None, error))
 
-        if self._is_stopped:
-            raise RuntimeError("the store has stopped, because Python is shutting down")
+        if not self._thread.is_alive():
+            raise RuntimeError("the store's thread has ended, as it does at exit and in a fork")
         self.post(run_and_report)
         result, error = outcomes.get()
         if error is not None:
@@ -53,9 +58,6 @@ class Worker:
     def wake(self) -> None:
         """Have it look again at whether a step is wanted."""
         self.post(lambda: None)
-
-    def stop(self) -> None:
-        self.post(lambda: setattr(self, "_is_stopped", True))
 
     def machine_for(self, model: Snapshot) -> Machine:
         """For tasks only."""
@@ -67,19 +69,33 @@ class Worker:
             )
         return self.machine
 
-    def _work(self) -> None:
-        while not self._is_stopped:
-            is_wanted = self.machine is not None and self.machine.is_wanted
-            # With no step to run, wait for a task. With one, run only the tasks that are there.
-            for _ in range(self._tasks.qsize() if is_wanted else 1):
-                with suppress(BaseException):  # whoever it concerns has been given the error
-                    self._tasks.get()()
-            if self.machine is not None and self.machine.is_wanted:
-                with suppress(BaseException):
-                    self.machine.step()
-        self.machine = None
-        atexit.unregister(self._finish)
+    def step_if_wanted(self) -> bool:
+        """For its own thread only."""
+        if self.machine is None or not self.machine.is_wanted:
+            return False
+        with suppress(BaseException):  # the requests concerned have been given the error
+            self.machine.step()
+        return True
 
-    def _finish(self) -> None:
-        self.stop()
-        self._thread.join()
+
+def _work(worker: "weakref.ref[Worker]", tasks: "SimpleQueue[Task | None]") -> None:
+    atexit.register(at_exit := partial(_stop, tasks, threading.current_thread()))
+    has_stepped = False
+    while True:
+        # After a step, run only the tasks that are there. Otherwise wait for one.
+        for _ in range(tasks.qsize() if has_stepped else 1):
+            if (task := tasks.get()) is None:
+                atexit.unregister(at_exit)
+                return
+            with suppress(BaseException):
+                task()
+            del task  # like `alive` below, it would keep the worker from being dropped
+        alive = worker()
+        has_stepped = alive is not None and alive.step_if_wanted()
+        del alive
+
+
+def _stop(tasks: "SimpleQueue[Task | None]", thread: threading.Thread) -> None:
+    """Python must not shut down while XLA is running."""
+    tasks.put(None)
+    thread.join()

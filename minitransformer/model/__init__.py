@@ -1,19 +1,20 @@
-"""The transformer and its KV cache.
+"""The transformer and its KV cache. KV is short for keys and values.
 
 Read in this order: config, attention, layers, transformer, cache. The others can wait: inference
 (the compiled `prefill` and `decode`), the checks of arguments, sharding, shapes and costs.
 
-Shapes are written with these letters, in annotations and in einsums alike:
+Shapes are written with these letters, in einsums and in annotations such as Float[Array, "T D"]:
 
     T  new tokens (queries)       D  model width        K  key/value heads
     S  slots attended to (keys)   H  width of one head  G  query heads per key/value head
     V  vocabulary
 
-And some words of JAX's:
+And some words of JAX's, and of Flax, the library of layers that is imported as `nnx`:
 
     trace        `jax.jit` runs a function once on stand-ins, which have shapes but no values.
     XLA          compiles that trace into a program. Each new shape needs a new one.
     pytree       Arrays in nested containers, such as a model or a cache. JAX sees through them.
     donate       Let a program overwrite an argument's memory. The argument is then gone.
     weight[...]  The array inside a Flax parameter.
+    rngs         A source of random numbers, for a new layer's weights.
 """

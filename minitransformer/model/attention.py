@@ -24,9 +24,11 @@ def causal_attention(
     query_positions: Int[Array, "T"] | None = None,
     key_positions: Int[Array, "S"] | None = None,
 ) -> Float[Array, "K G T H"]:
-    """softmax(queries · keysᵀ / √H) · values, with the future hidden. Positions default to 0, 1…"""
-    if query_positions is None or key_positions is None:
-        query_positions = key_positions = jnp.arange(keys.shape[1])
+    """softmax(queries · keysᵀ / √H) · values, with each query's future hidden from it."""
+    if key_positions is None:
+        key_positions = jnp.arange(keys.shape[1])
+    if query_positions is None:  # the queries are the latest tokens'
+        query_positions = key_positions[-queries.shape[2] :]
     weights = jax.nn.softmax(causal_scores(queries, keys, query_positions, key_positions))
     return product("KGTS,KSH->KGTH", weights, values).astype(queries.dtype)
 

@@ -66,6 +66,7 @@ def run_step(
     all_keys, all_values = list(keys), list(values)
 
     def attend(layer: int, queries: Array, new_keys: Array, new_values: Array) -> Array:
+        # `.at[].set` returns a changed copy. "drop" ignores a slot that is past the end.
         all_keys[layer] = keys[layer].at[:, step.slots].set(new_keys, mode="drop")
         all_values[layer] = values[layer].at[:, step.slots].set(new_values, mode="drop")
         return read(queries, all_keys[layer], all_values[layer])

@@ -10,7 +10,7 @@ from minitransformer.model.config import Config
 
 
 def random_matrix(rows: int, columns: int, dtype: str, rngs: nnx.Rngs) -> nnx.Param:
-    """Drawn at 1/√fan-in. Much smaller weights would hide a cache's bugs from the tests."""
+    """Of size about 1/√columns. Much smaller weights would hide a cache's bugs from tests."""
     numbers = jax.random.normal(rngs.params(), (rows, columns), jnp.float32) * columns**-0.5
     return nnx.Param(numbers.astype(dtype))
 

@@ -112,7 +112,7 @@ class Transformer(nnx.Module):
     def embed(
         self, tokens: Int[ArrayLike, "T"], positions: Int[ArrayLike, "T"]
     ) -> Float[Array, "T D"]:
-        """Each token's row of a table. An id that has no row reads as NaN."""
+        """Each token's row of a table. A bad id reads NaN, where JAX would pick some other row."""
         x = self.token_embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         if self.position_embedding is not None:
             x = x + self.position_embedding[...][positions]

@@ -1,6 +1,6 @@
 """KV that outlives a request. Nothing here knows what a model is.
 
-An `index` knows which prefixes are held: `radix` and `block_hash` are two ways to build one.
-`pages` counts who holds each page of memory, and `paged_store` joins the two. `pool` has the
-arrays behind the pages.
+Read `radix`, which knows what prefixes are held; `pages`, which counts who holds each page of
+memory; and `paged_store`, which joins the two. `block_hash` is another kind of index, `index` is
+what the two kinds share, and `pool` has the arrays behind the pages.
 """

@@ -18,7 +18,7 @@ from hashlib import sha256
 from itertools import islice, takewhile
 
 from minitransformer.model.checks import check_integer
-from minitransformer.store.index import Match, PrefixIndex, Run, Scope
+from minitransformer.store.index import Match, PrefixIndex, Run, Scope, swap_last_handles
 
 
 @dataclass(eq=False, slots=True)
@@ -71,6 +71,9 @@ class BlockHashIndex(PrefixIndex):
             blocks.append(self._blocks[name])
         self.num_tokens += len(new_handles)
         self._use(blocks, now)
+
+    def repoint(self, match: Match, handles: list[int]) -> list[int]:
+        return swap_last_handles(reversed(match.end), handles)
 
     def pin(self, match: Match) -> None:
         for block in match.end:

@@ -1,12 +1,7 @@
-"""What a prefix index does: map token prefixes to handles, one per token. It never sees an array.
-
-A handle stands for one token's KV: for the store, it is a slot in the pool. A scope keeps prompts
-apart: for the store, it is a model and a namespace. The caller tells the time, which never goes
-back. No index is thread-safe.
-"""
+"""What `radix` and `block_hash` have in common. `radix` explains the terms and each method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,42 +36,36 @@ class PrefixIndex(ABC):
         self.clear()
 
     @abstractmethod
-    def clear(self) -> None:
-        """Forget everything."""
+    def clear(self) -> None: ...
 
     @abstractmethod
-    def peek(self, tokens: Sequence[int], scope: Scope = None) -> int:
-        """The length of the longest stored prefix of `tokens`. Changes nothing."""
+    def peek(self, tokens: Sequence[int], scope: Scope = None) -> int: ...
 
     @abstractmethod
-    def match(self, tokens: Sequence[int], now: float, scope: Scope = None) -> Match:
-        """Find the longest stored prefix of `tokens`, and mark just that much as used."""
+    def match(self, tokens: Sequence[int], now: float, scope: Scope = None) -> Match: ...
 
     @abstractmethod
     def insert(
         self, tokens: Sequence[int], new_handles: Sequence[int], now: float, scope: Scope = None
-    ) -> None:
-        """Store the whole blocks of `tokens`, given a handle for each token past the match."""
+    ) -> None: ...
 
     @abstractmethod
-    def pin(self, match: Match) -> None:
-        """Keep a match from eviction and expiry until `unpin`."""
+    def repoint(self, match: Match, handles: list[int]) -> list[int]: ...
 
     @abstractmethod
-    def unpin(self, match: Match) -> None:
-        """Undo one `pin`."""
+    def pin(self, match: Match) -> None: ...
 
     @abstractmethod
-    def evict(self, count: int) -> list[int]:
-        """Forget `count` tokens (in whole blocks), oldest and tail first; return their handles."""
+    def unpin(self, match: Match) -> None: ...
 
     @abstractmethod
-    def expire(self, used_before: float) -> list[int]:
-        """Forget the tokens last used before that time; return their handles."""
+    def evict(self, count: int) -> list[int]: ...
 
     @abstractmethod
-    def runs(self) -> Iterator[Run]:
-        """All that is stored, depth first, with branches in the order that they came."""
+    def expire(self, used_before: float) -> list[int]: ...
+
+    @abstractmethod
+    def runs(self) -> Iterator[Run]: ...
 
     def make_room(
         self, tokens: Sequence[int], capacity: int, now: float, scope: Scope = None
@@ -100,3 +89,15 @@ class PrefixIndex(ABC):
     def _check_handles(self, new_tokens: int, new_handles: Sequence[int]) -> None:
         if len(new_handles) != new_tokens:
             raise ValueError(f"{new_tokens} new tokens came with {len(new_handles)} handles")
+
+
+def swap_last_handles(last_first: Iterable[Any], handles: list[int]) -> list[int]:
+    """Put `handles` at the end of a path of nodes or blocks, and return those that were there."""
+    old: list[int] = []
+    for part in last_first:
+        if not handles:
+            break
+        count = min(len(handles), len(part.handles))
+        old += part.handles[-count:]
+        part.handles, handles = [*part.handles[:-count], *handles[-count:]], handles[:-count]
+    return old

@@ -32,10 +32,10 @@ class PagedStore:
         return slots
 
     def borrow(self, tokens: Sequence[int], scope: Scope) -> Lease:
-        """A hit. Whole pages are shared. A partial one is copied, as the borrower will write in it.
+        """Share the stored prefix's whole pages. Copy a partial one, which the borrower will fill.
 
-        Whoever wrote a token had all before it in that page too. So the page to use is the one
-        that holds the last token wanted of it.
+        Each token was written into a page that already had the tokens before it. So for each page's
+        worth of the prefix, the page that holds its last token holds all of it.
         """
         slots, size = self.look_up(tokens, scope), self.pages.size
         lease = Lease([slot // size for slot in slots[size - 1 :: size]], len(slots))
@@ -56,14 +56,16 @@ class PagedStore:
     def keep(self, lease: Lease, tokens: Sequence[int], scope: Scope) -> None:
         """Store these first tokens of a lease, as far as the budget allows. Nothing is copied."""
         now = self.clock()
+        # Evict until they fit. `tokens[:start]` are stored already, and `tokens[start:end]` can be.
         start, end, evicted = self.index.make_room(tokens, self.max_tokens, now, scope)
         self._forget(evicted, "evicted_tokens")
-        slots = self.pages.slots(lease, start, end)
-        self.index.insert(tokens[:end], slots, now, scope)
-        self.counts["written_tokens"] += len(slots)
-        added = Counter(slot // self.pages.size for slot in slots)
-        self.pages.share(page for page in added if page not in self.tokens_in_page)
-        self.tokens_in_page.update(added)
+        if start == end:
+            return
+        # The lease has a fuller copy of the partial page that they follow. Keep only that one.
+        copies = self._hold(lease, start - start % self.pages.size, start)
+        self._let_go(self.index.repoint(self.index.match(tokens, now, scope), copies))
+        self.index.insert(tokens[:end], self._hold(lease, start, end), now, scope)
+        self.counts["written_tokens"] += end - start
         while len(self.tokens_in_page) > self.max_pages:  # too many pages are only part full
             self._forget(self.index.evict(1), "evicted_tokens")
 
@@ -76,8 +78,18 @@ class PagedStore:
         self.pages.release(self.tokens_in_page)
         self.tokens_in_page.clear()
 
+    def _hold(self, lease: Lease, start: int, end: int) -> list[int]:
+        slots = self.pages.slots(lease, start, end)
+        added = Counter(slot // self.pages.size for slot in slots)
+        self.pages.share(page for page in added if page not in self.tokens_in_page)
+        self.tokens_in_page.update(added)
+        return slots
+
     def _forget(self, slots: list[int], reason: str) -> None:
         self.counts[reason] += len(slots)
+        self._let_go(slots)
+
+    def _let_go(self, slots: list[int]) -> None:
         for page in (slot // self.pages.size for slot in slots):
             self.tokens_in_page[page] -= 1
             if self.tokens_in_page[page] == 0:

@@ -1,6 +1,6 @@
 """Pages, and who holds them. There are no arrays here, only page numbers.
 
-A dense cache sets aside room for the longest sequence, and shares none of it. Pages mend both
+A `KVCache` sets aside room for the longest sequence, and shares none of it. Pages mend both
 faults. One large pool of slots is cut into equal pages. A sequence takes pages as it grows, from
 anywhere, and sequences that start alike hold the same ones. With pages of 4 tokens:
 
@@ -21,6 +21,7 @@ class Lease:
 
     pages: list[int] = field(default_factory=list)
     length: int = 0
+    offered: int = 0  # so many of them have been offered to the store
 
 
 class Pages:
@@ -46,6 +47,7 @@ class Pages:
         ]
 
     def take(self) -> int:
+        """One must be free. If none has been returned, those in use are 0, 1, 2 and so on."""
         page = heapq.heappop(self._returned) if self._returned else len(self.holders)
         self.holders[page] = 1
         return page

@@ -1,6 +1,8 @@
-"""A prefix index as a radix tree, which can reuse a prefix of any length.
+"""Which prefixes are stored: a radix tree, as in SGLang. It never sees an array.
 
-This is how SGLang caches. Two prompts in one scope, with the handles h0 to h5:
+Prompts that start alike have the same KV for that start, so it is worth keeping. This index maps
+each stored token to a *handle*, a number that says where its KV is. A *scope* keeps apart prompts
+that must not share, such as two models' or two users'. Two prompts, with the handles h0 to h5:
 
     [5 6 7] h0 h1 h2 ─┬─ [8 9] h3 h4
                       └─ [4]   h5
@@ -11,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from minitransformer.store.comparing import shared_length
-from minitransformer.store.index import Match, PrefixIndex, Run, Scope
+from minitransformer.store.index import Match, PrefixIndex, Run, Scope, swap_last_handles
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -49,9 +51,11 @@ class RadixIndex(PrefixIndex):
         self._by_last_use: OrderedDict[Node, None] = OrderedDict()
 
     def peek(self, tokens: Sequence[int], scope: Scope = None) -> int:
+        """The length of the longest stored prefix of `tokens`. Changes nothing."""
         return sum(shared for _, shared in self._path(tuple(tokens), scope))
 
     def match(self, tokens: Sequence[int], now: float, scope: Scope = None) -> Match:
+        """Find the longest stored prefix of `tokens`, and mark just that much as used `now`."""
         node = self.root
         handles: list[int] = []
         for child, shared in self._path(tuple(tokens), scope):
@@ -64,6 +68,7 @@ class RadixIndex(PrefixIndex):
     def insert(
         self, tokens: Sequence[int], new_handles: Sequence[int], now: float, scope: Scope = None
     ) -> None:
+        """Store `tokens`, given a handle for each one past the match."""
         match = self.match(tokens, now, scope)
         new_tokens = tuple(tokens[len(match.handles) :])
         self._check_handles(len(new_tokens), new_handles)
@@ -73,7 +78,12 @@ class RadixIndex(PrefixIndex):
             self.num_tokens += len(new_tokens)
             self._use(leaf, now)
 
+    def repoint(self, match: Match, handles: list[int]) -> list[int]:
+        """Give a match's last tokens these handles, and return their old ones."""
+        return swap_last_handles(match.end.path_upwards(), handles)
+
     def pin(self, match: Match) -> None:
+        """Keep a match from being forgotten, until `unpin`."""
         for node in match.end.path_upwards():
             node.pins += 1
 
@@ -82,18 +92,21 @@ class RadixIndex(PrefixIndex):
             node.pins -= 1
 
     def evict(self, count: int) -> list[int]:
+        """Make room: forget up to `count` tokens, longest unused first. Return their handles."""
         freed: list[int] = []
         while len(freed) < count and (leaf := self._oldest_leaf()):
             freed += self._trim(leaf, count - len(freed))
         return freed
 
     def expire(self, used_before: float) -> list[int]:
+        """Forget the tokens last used before that time. Return their handles."""
         freed: list[int] = []
         while (leaf := self._oldest_leaf()) and leaf.last_used < used_before:
             freed += self._trim(leaf, len(leaf.tokens))
         return freed
 
     def runs(self) -> Iterator[Run]:
+        """Every node, depth first, for drawing the tree or walking it."""
         waiting = [(node, 0) for node in reversed(self.root.children.values())]
         while waiting:
             node, depth = waiting.pop()

@@ -8,7 +8,15 @@ from itertools import count
 import pytest
 
 import minitransformer as mt
-from tests.helpers import TOKEN_BYTES, assert_equals_cold, python, random_tokens, small_engine
+from tests.helpers import (
+    TOKEN_BYTES,
+    assert_equals_cold,
+    python,
+    random_tokens,
+    small_engine,
+    small_model,
+)
+from tests.serving import wait_until
 from tests.steps import running_with
 
 P = random_tokens(40, 1)
@@ -78,6 +86,26 @@ def test_a_fault_in_a_step_reaches_the_caller_and_the_next_call_is_right():
     assert_equals_cold(engine, P, 39)
 
 
+def test_a_model_that_cannot_run_harms_nobody_who_shares_its_store():
+    engine, broken = small_engine(), small_model()
+    broken.blocks[0].output.weight.set_value(broken.blocks[0].output.weight[:, :5])
+    expected, stream = engine.generate(P, 8), engine.stream(P, 8)
+    next(stream)
+    with pytest.raises((TypeError, ValueError)):
+        mt.Engine(broken, engine.tokenizer, store=engine.store).generate(P)
+    assert stream.reply.tokens == expected.tokens
+    assert_equals_cold(engine, P, 39)
+
+
+def test_a_store_whose_clock_refers_to_its_owner_can_be_collected():
+    before, owner = set(threading.enumerate()), []
+    owner.append(small_engine(clock=owner.__len__))
+    (thread,) = set(threading.enumerate()) - before
+    owner[0].generate(P, 1)
+    del owner
+    wait_until(lambda: gc.collect() >= 0 and not thread.is_alive())
+
+
 def test_a_dropped_engine_takes_its_thread_and_its_pool_with_it():
     before = set(threading.enumerate())
     engine = small_engine()
@@ -93,9 +121,12 @@ def test_a_dropped_engine_takes_its_thread_and_its_pool_with_it():
     assert not thread.is_alive()
 
 
-def test_a_program_can_end_in_the_middle_of_a_reply():
+def test_a_program_can_end_in_the_middle_of_a_reply_and_a_later_call_does_not_hang():
     program = (
+        "import atexit; atexit.register(lambda: next(engine.stream('too late')));"
         "import minitransformer as mt; engine = mt.Engine.load('tiny', capacity=9000);"
         "stream = engine.stream('hi', 8000); next(stream); engine.submit(engine.request('a', 8000))"
     )
-    assert python("-c", program) == (0, "", "")
+    code, _, errors = python("-c", program)
+    assert (code, errors.count("Traceback")) == (0, 1)
+    assert errors.strip().endswith("the store's thread has ended, as it does at exit and in a fork")

@@ -53,7 +53,7 @@ def assert_pages_are_accounted_for(machine):
         slots = index.match(tokens, store.clock(), run.scope).handles[-len(run.tokens) :]
         stored.update(slot // size for slot in slots)
     expected = Counter(stored.keys())
-    expected.update(page for request in machine.requests for page in request.lease.pages)
+    expected.update(page for request in machine.requests() for page in request.lease.pages)
     assert dict(store.tokens_in_page) == dict(stored)
     assert dict(machine.pages.holders) == dict(expected)
     assert max(expected, default=0) < machine.pages.total
@@ -75,20 +75,20 @@ def test_random_arrivals_cancellations_and_preemptions(solo, seed):
             options |= {"max_new_tokens": draw.choice([0, 1, 30, 30, 60])}
             sharing = {"namespace": draw.choice("aab"), "use_cache": draw.random() < 0.9}
             asked[submit(machine, solo, prompt, **options, **sharing)] = prompt, options
-        if machine.requests and draw.random() < 0.03:
-            cancelled.add(victim := draw.choice(machine.requests))
+        if machine.is_wanted and draw.random() < 0.03:
+            cancelled.add(victim := draw.choice(list(machine.requests())))
             victim.end(Cancelled())
             machine.remove_those_over()
         if draw.random() < 0.005:
             machine.store.clear()
-        if machine.requests:
+        if machine.is_wanted:
             machine.step()
             preempted.update(r for r in machine.scheduler.waiting if r.num_new_tokens)
         elif len(asked) == 30:
             break
         assert_pages_are_accounted_for(machine)
 
-    assert not machine.requests  # nobody was starved
+    assert not machine.is_wanted  # nobody was starved
     assert cancelled
     assert preempted - cancelled
     assert any(request.cached_tokens for request in asked)
@@ -152,7 +152,7 @@ def test_one_requests_nan_does_not_reach_the_others_in_its_batch():
     model.token_embedding[...] = model.token_embedding[...].at[doomed.tokens[2]].set(np.nan)
     machine = small_machine(engine)
     requests = [submit(machine, engine, [n], 6) for n in (1, 2)]
-    while machine.requests:
+    while machine.is_wanted:
         machine.step()
     with pytest.raises(ValueError, match="NaN"):
         requests[0].reply()
@@ -163,7 +163,7 @@ def test_models_that_share_a_store_run_together_each_with_its_own_weights(solo):
     other = mt.Engine(small_model(seed=1), solo.tokenizer, store=solo.store, capacity=CAPACITY)
     machine, prompt = small_machine(solo), random_tokens(9)
     requests = [submit(machine, engine, prompt, 8) for engine in (solo, other, solo)]
-    while machine.requests:
+    while machine.is_wanted:
         machine.step()
     assert [request.cached_tokens > 0 for request in requests[:2]] == [False, False]
     for engine, request in zip((solo, other, solo), requests, strict=True):
@@ -182,6 +182,6 @@ def test_a_write_preempts_running_requests_rather_than_store_less():
     cache = mt.prefill(solo.model, tokens, mt.KVCache.empty(solo.model.config, 64))[1]
     machine.write(tokens, "scope", (cache.keys, cache.values))
     assert machine.store.index.peek(tokens, "scope") == 12
-    while machine.requests:
+    while machine.is_wanted:
         machine.step()
     assert requests[1].reply().tokens == solo.generate(random_tokens(52, 2), 9).tokens

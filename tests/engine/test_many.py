@@ -105,6 +105,12 @@ def test_arrival_order_thrashes_and_longest_prefix_does_not():
         assert [reply.cached_tokens for reply in replies] == cached
 
 
+def test_a_reply_that_ends_late_does_not_evict_the_prefix_that_the_queue_has_moved_on_to():
+    prompts = [[tenant] * 100 + [turn] for tenant in (1, 2, 3) for turn in range(10, 18)]
+    replies = small_engine(max_bytes=120 * TOKEN_BYTES).generate_many(prompts, 12)
+    assert [reply.cached_tokens for reply in replies] == [0, *[100] * 7] * 3
+
+
 def test_a_queue_keeps_namespaces_apart():
     replies = small_engine().generate_many([P] * 3, 2, namespace=["A", "B", "A"])
     assert [reply.cached_tokens for reply in replies] == [0, 0, 39]

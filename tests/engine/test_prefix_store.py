@@ -234,6 +234,27 @@ def test_a_dense_cache_can_be_written_in_parts_and_read_or_run_from(first):
     assert_equals_cold(engine, P + A + B, 50)
 
 
+@pytest.mark.parametrize("new_index", [mt.RadixIndex, lambda: mt.BlockHashIndex(block_size=3)])
+def test_a_prefix_that_grows_in_small_steps_leaves_no_old_pages_behind(new_index):
+    engine, text = small_engine(max_bytes=300 * TOKEN_BYTES, index=new_index()), random_tokens(300)
+    for length in range(1, 301):
+        engine.warm(text[:length])
+    stats = engine.store.stats()
+    assert (stats.tokens, stats.used_bytes) == (300, 320 * TOKEN_BYTES)
+    for length in (31, 100, 300):
+        assert_equals_cold(
+            engine, [*text[:length], 256], engine.store.index.whole_blocks(length), 1, max_stored=0
+        )
+
+
+def test_closing_a_stream_does_not_bring_back_what_was_forgotten():
+    engine = small_engine()
+    next(stream := engine.stream(P, 8))
+    engine.store.clear()
+    stream.close()
+    assert engine.store.stats().used_bytes == 0
+
+
 def test_clearing_the_store_does_not_harm_a_running_request():
     engine = small_engine()
     expected, stream = engine.generate(P, 8), engine.stream(P, 8)

@@ -109,7 +109,7 @@ def test_a_client_that_leaves_in_its_prefill_frees_its_pages_and_is_logged(
     assert server.lines[-1].endswith("the client left")
     server.http.post("/v1/messages", json=body)
     left, retried = (json.loads(line)["response"] for line in server.log.read_text().splitlines())
-    assert (left["usage"]["input_tokens"], left["stop_reason"]) == (1149, None)
+    assert (left["usage"]["input_tokens"], left["stop_reason"]) == (1120 + 31, None)
     assert retried["usage"]["cache_read_input_tokens"] == read_on_retry
 
 
