@@ -22,7 +22,6 @@ def describe_environment() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "date": datetime.now(UTC).date().isoformat(),
         "commit": _commit(),
-        "matmul_precision": jax.default_matmul_precision.value or "default",
         "versions": {
             "minitransformer": minitransformer.__version__,
             "python": platform.python_version(),

@@ -57,8 +57,9 @@ class Runner:
             rows = num_tokens = self.tuning.padded_batch(len(batch))
         arguments = self._arguments(batch[0].model, batch, count, rows, num_tokens)
         logits, is_finite, self.pool.kv = _paged_step(*arguments)
-        # Reading this also waits for the device, so steps cannot pile up ahead of a cancellation.
-        if not np.asarray(is_finite)[: len(batch)].all() and len(batch) > 1:
+        if batch[0].is_prefilling:
+            is_finite.block_until_ready()  # or chunks would pile up ahead of a cancellation
+        elif len(batch) > 1 and not np.asarray(is_finite)[: len(batch)].all():
             # A weight of 0 does not cancel a NaN, so one row's NaN spoils the others. Part them.
             return [self._run([request], count)[0] for request in batch]
         return logits[: len(batch)]

@@ -34,6 +34,17 @@ def row_mean(x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
     return product("...I,OI->...O", x, ones)[..., :1] / x.shape[-1]
 
 
+def match_scores(
+    queries: Float[Array, "K G T H"], keys: Float[Array, "K S H"]
+) -> Float[Array, "K G T S"]:
+    """queries @ keys.T. For a single query, swapping the operands helps as in `project`."""
+    if queries.shape[2] > 1:
+        return product("KGTH,KSH->KGTS", queries, keys)
+    return jnp.moveaxis(
+        jax.lax.optimization_barrier(product("KSH,KGTH->KSGT", keys, queries)), 1, 3
+    )
+
+
 def weighted_sum(
     weights: Float[Array, "K G T S"], values: Float[Array, "K S H"]
 ) -> Float[Array, "K G T H"]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from minitransformer.kernels.products import product, weighted_sum
+from minitransformer.kernels.products import match_scores, weighted_sum
 
 Tile = tuple[Float[Array, "K S H"], Float[Array, "K S H"]]  # keys and values
 Mask = tuple[Bool[Array, "T S"], Bool[Array, "S"]]  # which query sees which slot; which are in use
@@ -35,7 +35,7 @@ def attend_in_tiles(
     def add_tile(is_masked: bool, number: Array, sums: Sums) -> Sums:
         peak, numerator, denominator = sums
         keys, values = read_tile(number)
-        scores = product("KGTH,KSH->KGTS", scaled, keys)
+        scores = match_scores(scaled, keys)
         if is_masked:
             visible, in_use = read_mask(number)
             scores, values = jnp.where(visible, scores, -jnp.inf), without_unused(values, in_use)
