@@ -53,6 +53,7 @@ class Machine:
         self.store = PagedStore(index, pages, self.pool.copy_page, max_tokens, share, ttl, clock)
         self.scheduler = Scheduler(self.store, tuning.chunk_sizes[-1])
         self.runner = Runner(self.pool, pages, tuning)
+        self._room = 0
 
     def requests(self) -> Iterator[Request]:
         jobs = chain(self.scheduler.running, self.scheduler.waiting)
@@ -65,12 +66,15 @@ class Machine:
 
     def reserve(self, num_tokens: int) -> None:
         """Make sure that a sequence so long can run, however full the store is."""
-        room = self.pages.needed_for(num_tokens)
-        self.pages.total = max(self.pages.total, self.store.max_pages + room)
+        self._room = room = max(self._room, self.pages.needed_for(num_tokens))
+        # The store goes over its share only if nothing in it can be evicted.
+        share = max(self.store.max_pages, len(self.store.tokens_in_page))
+        self.pages.total = max(self.pages.total, share + room)
         self.pool.plan(first=room + FIRST_BYTES // self.pool.page_bytes, most=self.pages.total)
 
     def step(self) -> None:
         with self._recovering():
+            self.reserve(0)  # in case the store has gone over its share
             try:
                 loop.step(self.scheduler, self._run)
             except _NotRun:

@@ -66,8 +66,9 @@ class PagedStore:
         self._let_go(self.index.repoint(self.index.match(tokens, now, scope), copies))
         self.index.insert(tokens[:end], self._hold(lease, start, end), now, scope)
         self.counts["written_tokens"] += end - start
-        while len(self.tokens_in_page) > self.max_pages:  # too many pages are only part full
-            self._forget(self.index.evict(1), "evicted_tokens")
+        # Pages that are only part full can use up the store's share before the budget is reached.
+        while len(self.tokens_in_page) > self.max_pages and (evicted := self.index.evict(1)):
+            self._forget(evicted, "evicted_tokens")
 
     def expire(self) -> None:
         if self.ttl is not None:
@@ -79,6 +80,7 @@ class PagedStore:
         self.tokens_in_page.clear()
 
     def _hold(self, lease: Lease, start: int, end: int) -> list[int]:
+        """Count these positions as stored, and return their slots."""
         slots = self.pages.slots(lease, start, end)
         added = Counter(slot // self.pages.size for slot in slots)
         self.pages.share(page for page in added if page not in self.tokens_in_page)

@@ -1,6 +1,7 @@
 """The prefix store, mostly through the engine. Every hit is counted and compared with cold."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import jax
 import numpy as np
@@ -245,6 +246,17 @@ def test_a_prefix_that_grows_in_small_steps_leaves_no_old_pages_behind(new_index
         assert_equals_cold(
             engine, [*text[:length], 256], engine.store.index.whole_blocks(length), 1, max_stored=0
         )
+
+
+def test_a_store_whose_every_page_is_held_still_serves_a_request_of_full_length():
+    engine = small_engine(capacity=32, max_bytes=320 * TOKEN_BYTES)
+    with ExitStack() as holds:
+        for number in range(74):
+            engine.warm([number, number])
+            holds.enter_context(engine.store.hold(engine.model, [number, number]))
+        assert_equals_cold(engine, [0, 1], 1)  # which moves the held [0] to a page of its own
+        assert_equals_cold(engine, [255] * 32, 0)
+        assert_equals_cold(engine, [0, 0, 5], 2)
 
 
 def test_closing_a_stream_does_not_bring_back_what_was_forgotten():

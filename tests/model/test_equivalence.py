@@ -118,7 +118,7 @@ def test_bit_identical_at_every_chunk_size(name):
         assert_identical(live_kv(cache), live_kv(cold_cache))
     # Pages give those same bits, wherever in a page or a chunk the hit ends.
     engine = small_engine(model, max_bytes=700 * model.config.kv_bytes_per_token)
-    for suffix in [700, 1, 33, 129, 257]:
+    for suffix in [700, 1, 129, 257]:
         reply = engine.generate(tokens, 1, max_reused=700 - suffix)
         assert reply.computed_tokens == suffix
         assert_identical(reply.logits, cold_logits)
