@@ -34,6 +34,16 @@ def row_mean(x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
     return product("...I,OI->...O", x, ones)[..., :1] / x.shape[-1]
 
 
+def add(first: Array, second: Array) -> Array:
+    """first + second, where each is a product that must be rounded before they are added.
+
+    XLA may fuse a multiply and an add into one rounding, and does in some programs but not in
+    others. The `where` changes no value, and keeps the two apart.
+    """
+    first, second = (jnp.where(jnp.isnan(term), jnp.nan, term) for term in (first, second))
+    return first + second
+
+
 def match_scores(
     queries: Float[Array, "K G T H"], keys: Float[Array, "K S H"]
 ) -> Float[Array, "K G T S"]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from minitransformer.kernels.products import project, row_mean  # x @ weight.T, and x.mean(-1)
+from minitransformer.kernels.products import add, project, row_mean  # +, x @ W.T and x.mean(-1)
 from minitransformer.model.config import Config
 
 
@@ -75,4 +75,4 @@ def rotate(
     # (a, b) turns into (a cos - b sin, b cos + a sin).
     along = jnp.concatenate([first * cos, second * cos], axis=-1)
     across = jnp.concatenate([-second * sin, first * sin], axis=-1)
-    return (along + across).astype(x.dtype)
+    return add(along, across).astype(x.dtype)
