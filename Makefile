@@ -21,7 +21,7 @@ test-lessons: .venv/has-lessons
 	$(BIN)/python -m lessons.build --dry-run $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses auto $(ARGS)
 
 # Compares with transformers. Installs PyTorch and downloads SmolLM2 and GPT-2.
 test-peers: .venv/has-peers

@@ -4,21 +4,27 @@ Runs the equivalence checks, every suite at full size, the comparison with trans
 experiments of lessons 2 and 6.
 """
 
+import json
 import re
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import typer
+from rich.markdown import Markdown
 
 from minitransformer.bench.environment import describe_environment
-from minitransformer.bench.plans import plan_for
-from minitransformer.bench.runner import SUITES, run_suites
+from minitransformer.bench.plans import Plan, plan_for
+from minitransformer.bench.results import Result, read_result
+from minitransformer.bench.runner import SUITES, run_suites, start_result
+from minitransformer.bench.summary import summary
 from minitransformer.bench.tables import device_name
 from minitransformer.cli.bench import new_folder
-from minitransformer.cli.terminal import output, run_command
+from minitransformer.cli.terminal import output, printable, run_command
 from minitransformer.course import experiments
+from minitransformer.devices import share_the_gpu
 
 LESSONS = {"lesson_2": experiments.lesson_2, "lesson_6": experiments.lesson_6}
 
@@ -33,8 +39,10 @@ def record(
     / "results",
     transformers: Annotated[bool, typer.Option(help="Compare with transformers.")] = True,
     commit: Annotated[str | None, typer.Option(help="The commit, in a copy without git.")] = None,
+    resume: Annotated[Path | None, typer.Option(help="An unfinished run's folder.")] = None,
 ) -> None:
     """Measure this device. If every check passes, the result replaces its recorded one."""
+    share_the_gpu()  # with PyTorch
     suites, environment = dict(SUITES), describe_environment()
     environment["commit"] = commit or environment["commit"]
     if transformers:
@@ -47,10 +55,22 @@ def record(
         environment["versions"] |= {name: version(name) for name in ("torch", "transformers")}
 
     suites |= LESSONS  # last, so that a run cut short has the rest
-    unfinished = new_folder(results / "unfinished", "record")
-    result = run_suites(
-        suites, plan_for(jax.default_backend(), full=True), unfinished, output, environment
-    )
+    plan = plan_for(jax.devices()[0], full=True, copies=2 if transformers else 1)
+    unfinished = resume or new_folder(results / "unfinished", "record")
+    if resume:
+        result = _to_resume(resume, plan, environment)
+    else:
+        result = start_result(plan, unfinished, environment)
+    try:
+        run_suites(suites, plan, result, unfinished, output)
+    finally:
+        missing = [name for name in suites if name not in result.suites]
+        if missing and result.suites:
+            advice = f"The finished suites are kept. To run the rest: --resume {unfinished}"
+            output.print(printable(advice), soft_wrap=True)
+    if missing:
+        raise ValueError(f"{' and '.join(missing)} stopped with an error, which is shown above")
+    output.print(Markdown(summary(result)))
     if not result.passed:
         output.print(f"A check failed, so nothing was recorded. See {unfinished}")
         raise typer.Exit(1)
@@ -60,6 +80,16 @@ def record(
         file.replace(folder / file.name)
     unfinished.rmdir()
     output.print(f"Recorded in {folder}")
+
+
+def _to_resume(folder: Path, plan: Plan, environment: dict[str, Any]) -> Result:
+    """A record names one device, commit and plan, so all of its suites must have had them."""
+    result = read_result(folder / "result.json")
+    then = result.environment | {"plan": result.plan}
+    now = environment | {"plan": json.loads(json.dumps(asdict(plan))), "date": then.get("date")}
+    if changed := [name for name in now if now[name] != then.get(name)]:
+        raise ValueError(f"cannot resume {folder}: its {' and '.join(changed)} differed")
+    return result
 
 
 if __name__ == "__main__":

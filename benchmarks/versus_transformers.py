@@ -24,10 +24,9 @@ from minitransformer.bench.workloads import (
     DECODE_STEPS,
     Hits,
     bench_engine,
-    cold_request,
+    engine_case,
     random_tokens,
     step_measurement,
-    time_per_token,
 )
 from minitransformer.checkpoints.weights import named_parameters
 from minitransformer.engine.engine import Engine
@@ -45,19 +44,17 @@ def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
     torch.set_num_threads(usable_cores())  # JAX uses them all
     timer.progress("preparing both libraries")
     engine, peer = bench_engine(model, plan.capacity), Peer(model)
-    engine.warm_up()
+    engine.warm_up(batches=False)
     hits = Hits(engine, max(cached for cached, _ in plan.cases))
     cases: dict[tuple[str, int, int], Callable[[], object]] = {}
     for cached, new in plan.cases:
         ours, theirs = ("minitransformer", cached, new), ("transformers", cached, new)
+        cases[ours] = engine_case(hits, cached, new)
         if cached == 0:
-            cases[ours] = partial(cold_request, engine, new)
             cases[theirs] = partial(peer.next_token, random_tokens(new), None)
         elif new == 1:
-            cases[ours] = partial(time_per_token, engine, cached, use_cache=True)
             cases[theirs] = partial(peer.decode, peer.prefilled(cached))
         else:
-            cases[ours] = partial(hits.run, cached, new)
             cases[theirs] = partial(peer.hit, random_tokens(new), peer.prefilled(cached))
     timings = timer.compare(cases, "against transformers")
     measurements = [

@@ -1,10 +1,18 @@
+from importlib.util import find_spec
+
 import pytest
 from hypothesis import settings
 
+from minitransformer.devices import share_the_gpu
 from tests.helpers import small_model
 
+share_the_gpu()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers():
+    return 0 if find_spec("libtpu") else 2  # a TPU admits one process
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from flax import nnx
 
 import minitransformer as mt
 from minitransformer.bench.plans import Plan
+from minitransformer.kernels.tuning import ACCELERATOR
 
 TOLERANCE = 1e-4
 TOKEN_BYTES = mt.Config().kv_bytes_per_token
@@ -20,11 +22,16 @@ FAMILIES = {
     "llama": {},
     "gpt2": {"family": "gpt2", "num_kv_heads": 4, "tied_embeddings": True, **BIASES},
 }
+# The accelerators' path, at sizes that a small model's context goes past.
+SMALL_ACCELERATOR = replace(
+    ACCELERATOR, page_size=8, key_tile=64, chunk_sizes=(128,), batch_sizes=(4,), spans=(64,)
+)
 SMALL_PLAN = Plan(
     shape="tiny",
     rounds=1,
     model_lengths=(16, 32, 64),
     attention_lengths=(16, 32),
+    kv_head_counts=(1, 2),
     head_widths=(8, 16),
     width_sweep_length=16,
     prefixes=(20, 40),
@@ -98,10 +105,13 @@ class Clock:
         return self.now
 
 
-def python(*arguments, stdin=b"", **environment):
+def python(*arguments, stdin=b"", timeout=None, **environment):
+    if jax.default_backend() == "tpu":  # it admits one process, which is this one
+        environment["JAX_PLATFORMS"] = "cpu"
     result = subprocess.run(
         [sys.executable, *arguments],
         input=stdin,
+        timeout=timeout,
         capture_output=True,
         env=os.environ | {"HF_HUB_OFFLINE": "1", "COLUMNS": "100", "PYTHONUTF8": "1"} | environment,
     )

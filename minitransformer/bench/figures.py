@@ -37,7 +37,10 @@ def scaling_figure(suite: SuiteResult) -> Figure:
             axes.plot(
                 sizes, [p.flops * per_flop for p in points], ":", color=REFERENCE, label=counted
             )
-        log_axes(axes, sorted({size_of(p) for p in suite.measurements if p.series[-1] == size}))
+        if size == "d" and (wider := suite.series("attention_head_width")):
+            style = {"color": ATTENTION, "marker": "o", "mfc": "white", "ls": "--", "lw": 1}
+            plot_timings(axes, list(map(size_of, wider)), wider, label="with wider heads", **style)
+        log_axes(axes, [size_of(point) for point in suite.series(f"attention_{size}")])
         axes.set(xlabel=f"{size} ({meaning})", ylabel="time (ms)")
         axes.set_ylim(bottom=axes.get_ylim()[0] / 2)  # room for the legend
         axes.set_title(

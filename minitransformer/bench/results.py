@@ -56,7 +56,9 @@ class Result:
 
 def write_result(result: Result, path: Path) -> None:
     text = json.dumps({"version": FORMAT_VERSION, **asdict(result)}, indent=1, allow_nan=False)
-    path.write_text(text + "\n", encoding="utf-8")
+    draft = path.with_suffix(".draft")  # so that an interruption leaves the old file whole
+    draft.write_text(text + "\n", encoding="utf-8")
+    draft.replace(path)
 
 
 def read_result(path: str | Path) -> Result:

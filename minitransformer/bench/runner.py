@@ -1,6 +1,7 @@
 """Running suites, with progress on screen and results on disk."""
 
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -22,6 +23,7 @@ from minitransformer.bench.environment import describe_environment
 from minitransformer.bench.figures import FIGURES
 from minitransformer.bench.plans import Plan, check_fits
 from minitransformer.bench.results import Result, SuiteResult, write_result
+from minitransformer.bench.summary import summary
 from minitransformer.bench.tables import describe_run, suite_markdown
 from minitransformer.bench.timing import Timer
 from minitransformer.bench.workloads import random_model
@@ -39,35 +41,43 @@ SUITES: dict[str, Suite] = {
 }
 
 
-def run_suites(
-    suites: Mapping[str, Suite],
-    plan: Plan,
-    folder: Path,
-    console: Console,
-    environment: dict[str, Any] | None = None,
-) -> Result:
-    """Results are saved after each suite, so a run that is cut short keeps what it finished."""
+def start_result(plan: Plan, folder: Path, environment: dict[str, Any] | None = None) -> Result:
+    """An empty result, and a new folder for it: no earlier one is ever overwritten."""
     check_fits(plan)
-    result = Result(environment or describe_environment(), asdict(plan), suites={})
     try:
-        folder.mkdir(parents=True)  # a new one: no earlier result is ever overwritten
+        folder.mkdir(parents=True)
     except OSError as error:
         raise ValueError(f"cannot create {folder}: {error.strerror}") from error
+    return Result(environment or describe_environment(), asdict(plan), suites={})
+
+
+def run_suites(
+    suites: Mapping[str, Suite], plan: Plan, result: Result, folder: Path, console: Console
+) -> list[str]:
+    """Add the suites that `result` lacks, and return the names of those that raised an error.
+
+    Each is saved as it ends, and one's error does not stop the rest, so no finished work is lost.
+    """
     console.print(describe_run(result))
-    model = random_model(plan.config)
-    for name, suite in suites.items():
-        started = time.perf_counter()
-        result.suites[name] = suite(model, plan, Timer(plan.rounds, progress=_progress(console)))
+    model, failed = random_model(plan.config), []
+    for name in [name for name in suites if name not in result.suites]:
+        started, timer = time.perf_counter(), Timer(plan.rounds, progress=_progress(console))
+        try:
+            result.suites[name] = suites[name](model, plan, timer)
+        except Exception:
+            console.print(traceback.format_exc(), markup=False)
+            failed.append(name)
+            continue
         save(result, name, folder)
         console.print(Markdown(suite_markdown(name, result.suites[name])))
         console.print(f"{name} took {time.perf_counter() - started:.0f} s")
-    return result
+    return failed
 
 
 def save(result: Result, newest_suite: str, folder: Path) -> None:
     write_result(result, folder / "result.json")
     tables = [suite_markdown(name, suite) for name, suite in result.suites.items()]
-    text = "\n".join([f"# {describe_run(result)}\n", *tables])
+    text = "\n".join([f"# {describe_run(result)}\n", f"{summary(result)}\n", *tables])
     (folder / "tables.md").write_text(text, encoding="utf-8")
     if newest_suite in FIGURES:
         figure = FIGURES[newest_suite](result.suites[newest_suite])

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from minitransformer.bench.fits import LARGEST, exponent, exponent_at_largest, fitted_crossover
-from minitransformer.bench.plans import Plan, with_head_width
+from minitransformer.bench.plans import Plan, with_head_width, with_kv_heads
 from minitransformer.bench.results import Check, Measurement, SuiteResult
 from minitransformer.bench.timing import Timer
 from minitransformer.bench.workloads import Steps, random_model, step_measurement
@@ -22,7 +22,7 @@ from minitransformer.model import costs
 from minitransformer.model.config import Config
 from minitransformer.model.transformer import Transformer
 
-SERIES = ("attention_n", "model_n", "attention_d", "model_d")
+SERIES = ("attention_n", "model_n", "attention_d", "attention_head_width", "model_d")
 
 
 def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
@@ -30,7 +30,8 @@ def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
     result = SuiteResult(
         attention_against_n(config, plan.attention_lengths, timer)
         + model_against_n(model, plan.model_lengths, timer, plan.capacity)
-        + attention_against_d(config, plan.head_widths, plan.width_sweep_length, timer)
+        + attention_against_heads(config, plan.kv_head_counts, plan.width_sweep_length, timer)
+        + attention_against_head_width(config, plan.head_widths, plan.width_sweep_length, timer)
         + model_against_d(config, plan.head_widths, plan.width_sweep_length, timer),
         checks=[check_flop_count(config)],
     )
@@ -59,12 +60,20 @@ def attention_against_n(config: Config, lengths: Sequence[int], timer: Timer) ->
     return _time_attention("attention_n", [(config, length) for length in lengths], timer)
 
 
-def attention_against_d(
+def attention_against_heads(
+    config: Config, kv_head_counts: Sequence[int], length: int, timer: Timer
+) -> list[Measurement]:
+    """d grows as it does in real models, by more heads of the same width."""
+    sizes = [(with_kv_heads(config, count), length) for count in kv_head_counts]
+    return _time_attention("attention_d", sizes, timer)
+
+
+def attention_against_head_width(
     config: Config, head_widths: Sequence[int], length: int, timer: Timer
 ) -> list[Measurement]:
     """The heads get wider and no more numerous, so the softmax's work stays the same."""
     sizes = [(with_head_width(config, head_width), length) for head_width in head_widths]
-    return _time_attention("attention_d", sizes, timer)
+    return _time_attention("attention_head_width", sizes, timer)
 
 
 def model_against_n(
@@ -95,11 +104,12 @@ def attention_as_in_prefill(
 ) -> Float[Array, "K G T H"]:
     """A chunk of queries at a time, each over the keys up to its own end."""
     length = queries.shape[2]
+    reading = tuning.prefill_reading(length, queries.dtype.name, queries.shape[3])
 
     def attend(positions: Array) -> Array:
         chunk = jnp.take(queries, positions, axis=2, mode="clip")
         end = jnp.minimum(positions[-1] + 1, length)
-        return dense_attention(chunk, keys, values, positions, end, tuning.key_tile)
+        return dense_attention(chunk, keys, values, positions, end, reading)
 
     size = min(tuning.chunk_sizes[-1], length)
     chunks = jax.lax.map(attend, jnp.arange(length + -length % size).reshape(-1, size))
@@ -112,7 +122,7 @@ def _time_attention(
     series: str, sizes: Sequence[tuple[Config, int]], timer: Timer
 ) -> list[Measurement]:
     timings = timer.compare(
-        {size: _attention_case(*size) for size in sizes}, series.replace("_", " against ")
+        {size: _attention_case(*size) for size in sizes}, series.replace("_", " against ", 1)
     )
     return [
         replace(

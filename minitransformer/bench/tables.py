@@ -11,6 +11,7 @@ _SCALING_TITLES = {
     "attention_n": "One layer's attention against n",
     "model_n": "The whole model against n",
     "attention_d": "One layer's attention against d",
+    "attention_head_width": "The same, with heads that get wider and no more numerous",
     "model_d": "A one-layer model against d",
 }
 # Series that are set side by side, and what the ratio of their times is called.
@@ -53,10 +54,6 @@ def suite_markdown(name: str, suite: SuiteResult) -> str:
     if loads_in(suite):
         for wait in WAITS:
             parts += [f"Milliseconds, {wait.replace('_', ' ')}:", _waits_table(suite, wait)]
-    findings = {key: value for key, value in suite.findings.items() if " at " not in key}
-    if findings:
-        rows = [(key.replace("_", " "), _number(value)) for key, value in findings.items()]
-        parts.append(_table(("finding", "value"), rows))
     if suite.checks:
         parts.append(_checks_table(suite))
     return "\n\n".join(parts) + "\n"
@@ -138,7 +135,5 @@ def _compile(*points: Measurement) -> str:
     return f"{sum(point.timing.compile_time for point in points):.1f}"
 
 
-def _number(value: float | None) -> str:
-    if value is None:
-        return "none found"
+def _number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.3g}"

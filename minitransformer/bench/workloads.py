@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -97,3 +99,12 @@ class Hits:
         if reply.cached_tokens != cached:
             raise ValueError(f"expected a hit of {cached:,} tokens, not {reply.cached_tokens:,}")
         return Seconds(reply.time_to_first_token)
+
+
+def engine_case(hits: Hits, cached: int, new: int) -> Callable[[], Seconds]:
+    """A cold request, a hit or, with one new token, a decode step: each as a user would get it."""
+    if cached == 0:
+        return partial(cold_request, hits.engine, new)
+    if new == 1:
+        return partial(time_per_token, hits.engine, cached, use_cache=True)
+    return partial(hits.run, cached, new)

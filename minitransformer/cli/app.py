@@ -9,6 +9,7 @@ import typer
 
 import minitransformer as mt
 from minitransformer.cli.terminal import print_stream, run_command
+from minitransformer.devices import share_the_gpu
 
 app = typer.Typer(
     help="See how attention, the KV cache and prompt caching work, on a real model.",
@@ -258,4 +259,5 @@ def _standard_input() -> io.TextIOWrapper:
 
 
 def main() -> None:
+    share_the_gpu()
     run_command(app, "minitransformer")

@@ -28,7 +28,7 @@ def lesson_plan() -> Plan:
     return Plan(
         model_lengths=lengths,
         attention_lengths=lengths,
-        width_sweep_length=4096,
+        kv_head_counts=(2, 4, 8, 16, 32),
         prefixes=(1000, 2000, 4000, 8000, 16_000),
         contexts=(500, 2000, 8000, 32_000),
         capacity=32_768,

@@ -14,11 +14,13 @@ import minitransformer
 from minitransformer.bench.environment import describe_environment
 from minitransformer.bench.results import SuiteResult, read_result
 from minitransformer.bench.tables import device_name
+from minitransformer.devices import share_the_gpu
 
 RESULTS = Path(minitransformer.__file__).parent.parent / "benchmarks" / "results"
 
 
 def start() -> None:
+    share_the_gpu()  # with the other lessons that are open
     environment = describe_environment()
     print(
         f"Running on {device_name(environment)} ({environment['backend']}), JAX {jax.__version__}"

@@ -144,13 +144,9 @@ class Engine:
 
     def _enqueue(self, request: Request) -> None:
         try:
-            machine = self.store.worker.machine_for(request.model)
+            self.store.worker.machine_for(request.model).enqueue(request, self.capacity)
         except Exception as error:
             request.end(error)
-        else:
-            machine.reserve(self.capacity)
-            if not request.is_over:
-                machine.scheduler.waiting.append(request)
 
     def _end(self, request: Request, reason: str) -> None:
         request.end(Cancelled(reason))
@@ -182,10 +178,10 @@ class Engine:
             for _ in requests:
                 if (error := ended.get().error) is not None:
                     raise error
-        finally:
+        except BaseException:
             for request in reversed(requests):
-                if not request.is_over:
-                    self.cancel(request)
+                self.cancel(request)
+            raise
 
     def _pieces(self, request: Request) -> Generator[str, None, Reply]:
         pieces: SimpleQueue[str | None] = SimpleQueue()
@@ -195,8 +191,7 @@ class Engine:
             self.store.worker.call(partial(self._enqueue, request))
             while (piece := pieces.get()) is not None:
                 yield piece
-                request.wanted += 1
-                self.store.worker.wake()
+                self.store.worker.post(request.want_another)
         finally:
             self.cancel(request)
         return request.reply()

@@ -5,16 +5,18 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import cast
 
+from minitransformer.devices import free_bytes
 from minitransformer.engine import loop
+from minitransformer.engine.lockstep import Lockstep
 from minitransformer.engine.request import Request
-from minitransformer.engine.runner import Logits, Runner
+from minitransformer.engine.runner import Runner
 from minitransformer.engine.scheduler import Scheduler
 from minitransformer.engine.snapshot import Snapshot
 from minitransformer.kernels.tuning import Tuning
 from minitransformer.store.index import PrefixIndex, Scope
 from minitransformer.store.paged_store import PagedStore
 from minitransformer.store.pages import Lease, Pages
-from minitransformer.store.pool import KV, Pool, free_bytes
+from minitransformer.store.pool import KV, Pool
 
 SPARE_PAGES = 64  # beyond the budget, because a prompt's last page is seldom full
 FIRST_BYTES = 2**26  # of the budget, taken at first
@@ -47,6 +49,10 @@ class Machine:
                 f"which takes {model.config.kv_bytes_per_token:,} bytes"
             )
         self.layout = model.kv_layout
+        self.lockstep = None
+        if model.mesh is not None and model.mesh.is_multi_process:
+            self.lockstep = Lockstep(model.mesh, clock)
+            clock = self.lockstep.clock
         self.pool = Pool(model.config, tuning.page_size, model.kv_placement)
         self.pages = pages = Pages(tuning.page_size, total=0)
         pages.total = share = min(max_tokens, pages.needed_for(max_tokens) + SPARE_PAGES)
@@ -64,6 +70,17 @@ class Machine:
         """Whether anyone is waiting for a token."""
         return any(request.num_new_tokens < request.wanted for request in self.requests())
 
+    def agreed(self, number: int) -> int:
+        """The least such number of any process that runs this model. It also sets their clocks."""
+        return number if self.lockstep is None else self.lockstep.least(number)
+
+    def enqueue(self, request: Request, capacity: int) -> None:
+        if self.lockstep is not None:
+            self.lockstep.agree_on(request)
+        self.reserve(capacity)
+        if not request.is_over:
+            self.scheduler.waiting.append(request)
+
     def reserve(self, num_tokens: int) -> None:
         """Make sure that a sequence so long can run, however full the store is."""
         self._room = room = max(self._room, self.pages.needed_for(num_tokens))
@@ -72,13 +89,16 @@ class Machine:
         self.pages.total = max(self.pages.total, share + room)
         self.pool.plan(first=room + FIRST_BYTES // self.pool.page_bytes, most=self.pages.total)
 
-    def step(self) -> None:
+    def step(self, waiting_tasks: int = 0) -> int:
+        """Returns how many tasks were waiting in every process."""
         with self._recovering():
+            waiting_tasks = self.agreed(waiting_tasks)
             self.reserve(0)  # in case the store has gone over its share
             try:
                 loop.step(self.scheduler, self._run)
             except _NotRun:
                 self.scheduler.remove_those_over()
+        return waiting_tasks
 
     def remove_those_over(self) -> None:
         with self._recovering():
@@ -88,10 +108,11 @@ class Machine:
         """A pool that grew would need new code, so take all of it now, if the device has room."""
         with self._recovering():
             missing_bytes = (self.pages.total - self.pool.num_pages) * self.pool.page_bytes
-            devices = model.weights[0].devices()
-            fits = missing_bytes <= len(devices) * free_bytes(next(iter(devices)))
+            placement = model.weights[0].sharding
+            free = self.agreed(min(map(free_bytes, placement.addressable_devices)))
+            fits = missing_bytes <= placement.num_devices * free
             self.pool.cover(self.pages.total - 1 if fits else 0)
-            self.runner.compile(model, batch_sizes)
+            self.runner.compile(model, batch_sizes, self._room)
 
     def write(self, tokens: Sequence[int], scope: Scope, dense: KV) -> None:
         """Store a dense cache's tokens, as a request would that had computed them."""
@@ -109,7 +130,7 @@ class Machine:
             self.store.keep(lease, tokens, scope)
             self.pages.release(lease.pages)
 
-    def _run(self, requests: Sequence[Request], count: int) -> Sequence[Logits]:
+    def _run(self, requests: Sequence[Request], count: int) -> Sequence[int | None]:
         self.pool.cover(max((max(request.lease.pages) for request in requests), default=0))
         before = self.pool.kv
         try:

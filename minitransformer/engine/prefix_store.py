@@ -132,7 +132,8 @@ class PrefixStore:
         pinned: list[Match] = []  # filled by the worker, so Ctrl-C cannot lose track of a pin
 
         def pin() -> int:
-            pinned.append(self.index.match(ids, self.clock(), scope))
+            clock = self.worker.machine.store.clock if self.worker.machine else self.clock
+            pinned.append(self.index.match(ids, clock(), scope))
             self.index.pin(pinned[0])
             return len(pinned[0].handles)
 

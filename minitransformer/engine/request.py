@@ -7,7 +7,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
 
 from minitransformer.checkpoints.tokenizer import Tokenizer
 from minitransformer.engine.reply import Reply, StopReason
@@ -72,8 +71,8 @@ class Request(Job):
             longest_wait=tuning.chunk_sizes[-1],
         )
         self.model, self.prompt_length, self.limit = model, len(prompt), limit
-        self.max_reused = options.max_reused
-        self.sample = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
+        self.options, self.max_reused = options, options.max_reused
+        self.sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
         self.wanted = math.inf  # the loop rests while no request has fewer new tokens than this
         self.on_offer: Callable[[int], None] = _ignore  # so many tokens are stored; may come again
         self.on_prefilled: Callable[[], None] = _ignore
@@ -82,7 +81,7 @@ class Request(Job):
         self.error: BaseException | None = None
         self.has_started, self._offered_at = False, 0.0
         self.cached_tokens, self.time_to_first_token = 0, 0.0
-        self.first_logits: np.ndarray | None = None
+        self.first_logits: np.ndarray | None = None  # the runner sets them
         self._stop_strings = StopStrings(options.stop)
         self._detokenizer = Detokenizer(tokenizer, prompt)
         self._end_tokens = tokenizer.end_tokens
@@ -96,6 +95,9 @@ class Request(Job):
         """Someone is watching its text arrive, so others' prompts should pause it only briefly."""
         self.on_text, self.longest_wait = on_text, self._chunk_beside_streams
 
+    def want_another(self) -> None:
+        self.wanted += 1
+
     def reuse(self, stored: int) -> int:
         if not self.has_started:
             self._offered_at = time.perf_counter()  # the last offer ends its wait in the queue
@@ -107,14 +109,13 @@ class Request(Job):
         if not self.has_started:  # otherwise it is being resumed after a preemption
             self.has_started, self.cached_tokens = True, self.lease.length
 
-    def add_token(self, logits: Float[Array, "V"]) -> None:
-        if (token := self.sample(logits).item()) == NOT_FINITE:
+    def add_token(self, token: int) -> None:
+        if token == NOT_FINITE:
             self.max_stored = 0
             self.end(ValueError("the model gave NaN or infinite logits: check its weights"))
             return
-        if self.first_logits is None:
+        if self.num_new_tokens == 0:
             self.time_to_first_token = time.perf_counter() - self._offered_at
-            self.first_logits = np.array(logits)
             self.on_prefilled()
         if self.limit > 0:
             self.tokens.append(token)

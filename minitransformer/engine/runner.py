@@ -1,27 +1,44 @@
-"""Running a step on the device: jobs become padded arrays, and those go through compiled code."""
+"""Running a step on the device, and sampling from it there.
+
+JAX hands the device its work and returns at once. The host waits only when it reads a result. So
+an accelerator can be kept busy by *running ahead*: the next decode is handed over before this one's
+tokens are read, and takes them straight from the device's memory.
+
+    device   [ step 1 ][ step 2 ][ step 3 ]
+    host     start 2   read 1, start 3   read 2, start 4
+"""
 
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
+from minitransformer.engine.paged_step import Inputs, Shape, padded_inputs, paged_step
 from minitransformer.engine.request import Request
-from minitransformer.engine.sampling import Sampler
+from minitransformer.engine.sampling import NOT_FINITE, Sampler, sample
 from minitransformer.engine.snapshot import Snapshot
-from minitransformer.kernels.paged import PageTable, page_table, paged_attention
 from minitransformer.kernels.tuning import Tuning
-from minitransformer.model.cache import Step, run_step
-from minitransformer.store.pages import Pages
-from minitransformer.store.pool import KV, NOWHERE, Pool
+from minitransformer.model.config import Config
+from minitransformer.store.pages import Lease, Pages
+from minitransformer.store.pool import Pool
 
-Logits = Float[Array, "V"]
+
+class _Next(NamedTuple):
+    """The decode that comes next if no request joins or leaves."""
+
+    leases: list[Lease]
+    lengths: list[int]
+    tokens: Int[Array, "rows"] | None = None  # its result, if it has been started
+
+    def is_for(self, leases: Sequence[Lease]) -> bool:
+        expected = list(zip(map(id, self.leases), self.lengths, strict=True))
+        return expected == [(id(lease), lease.length) for lease in leases]
 
 
 class Runner:
@@ -29,77 +46,129 @@ class Runner:
 
     def __init__(self, pool: Pool, pages: Pages, tuning: Tuning) -> None:
         self.pool, self.pages, self.tuning = pool, pages, tuning
+        self._next = _Next([], [])
+        self._last_chunk: Array | None = None
 
-    def __call__(self, requests: Sequence[Request], count: int) -> list[Logits]:
+    def __call__(self, requests: Sequence[Request], count: int) -> list[int | None]:
+        if requests and requests[0].is_prefilling:
+            return [self._prefill(requests[0], count)]
         by_model = defaultdict(list)  # engines that share a store may have different weights
         for request in requests:
             by_model[request.model.identity].append(request)
-        logits: dict[Request, Logits] = {}
+        tokens: dict[Request, int] = {}
         for batch in by_model.values():
-            logits.update(zip(batch, self._run(batch, count), strict=True))
-        return [logits[request] for request in requests]
+            tokens.update(zip(batch, self._decode(batch), strict=True))
+        return [tokens[request] for request in requests]
 
-    def compile(self, model: Snapshot, batch_sizes: Sequence[int]) -> None:
-        """Compile each chunk size, these batch sizes, sampling and the copy of a page."""
-        shapes = [(1, size) for size in self.tuning.chunk_sizes] + [(n, n) for n in batch_sizes]
-        programs = [_paged_step.lower(*self._arguments(model, [], 0, *shape)) for shape in shapes]
+    def compile(self, model: Snapshot, batch_sizes: Sequence[int], longest: int) -> None:
+        """Compile sampling, a page's copy, and every step of sequences up to `longest` pages."""
+        config, sizes = model.config, self.tuning.chunk_sizes
+        shapes = {
+            self._prefill_shape(config, count, pages)
+            for before, count in zip((0, *sizes), sizes, strict=False)
+            for pages in range(before // self.pages.size + 1, longest + 1)
+        } | {
+            self._decode_shape(config, rows, pages)
+            for rows in batch_sizes
+            for pages in range(1, min(rows * longest, self.pool.num_pages) + 1)
+        }
+        # With no leases, every token is padding and nothing is written.
+        steps = [(shape, self._inputs(model, shape, [], [])) for shape in sorted(shapes, key=str)]
         with ThreadPoolExecutor(os.cpu_count()) as threads:  # one program keeps few cores busy
-            list(threads.map(lambda program: program.compile(), programs))
-        for shape in shapes:  # with no requests, every token is padding and nothing is written
-            logits, _, self.pool.kv = _paged_step(*self._arguments(model, [], 0, *shape))
-            Sampler(temperature=0, top_k=None, top_p=1, seed=0)(logits[0]).block_until_ready()
+            lowered = (
+                paged_step.lower(model.structure, model.weights, *step, self.pool.kv)
+                for step in steps
+            )
+            list(threads.map(lambda program: program.compile(), lowered))
+        for step in steps:
+            logits = self._start(model, *step)
+            for temperature, top_k in [(0, None), (1, None), (1, 1)]:
+                self._sample(logits, [(Sampler(temperature, top_k, 1, 0), 0)]).block_until_ready()
         self.pool.copy_page(0, 0)
 
-    def _run(self, batch: Sequence[Request], count: int) -> Sequence[Logits]:
-        if batch[0].is_prefilling:
-            rows, num_tokens = 1, self.tuning.padded_chunk(count)
-        else:
-            rows = num_tokens = self.tuning.padded_batch(len(batch))
-        arguments = self._arguments(batch[0].model, batch, count, rows, num_tokens)
-        logits, is_finite, self.pool.kv = _paged_step(*arguments)
-        if batch[0].is_prefilling:
-            is_finite.block_until_ready()  # or chunks would pile up ahead of a cancellation
-        elif len(batch) > 1 and not np.asarray(is_finite)[: len(batch)].all():
+    def _prefill(self, request: Request, count: int) -> int | None:
+        """Gives None for a chunk that is not the last."""
+        model, lease, end = request.model, request.lease, request.lease.length + count
+        shape = self._prefill_shape(model.config, count, self.pages.needed_for(end))
+        inputs = self._inputs(model, shape, [lease], [request.tokens[lease.length : end]])
+        logits = self._start(model, shape, inputs)
+        if end < len(request.tokens):
+            # Wait, or chunks would pile up ahead of a cancellation.
+            jax.block_until_ready(self._last_chunk if self.tuning.runs_ahead else logits)
+            self._last_chunk = logits
+            return None
+        token = self._sample(logits, [(request.sampler, request.num_new_tokens)])
+        if request.first_logits is None:
+            request.first_logits = np.array(logits)[0]
+        return np.asarray(token).item()
+
+    def _decode(self, batch: Sequence[Request]) -> list[int]:
+        leases = [request.lease for request in batch]
+        is_steady = self._next.is_for(leases)
+        tokens = self._next.tokens if is_steady else None
+        tokens = self._start_decode(batch) if tokens is None else tokens
+        self._next = _Next(leases, [lease.length + 1 for lease in leases])
+        # If the batch then changes, the step ahead is wasted. So try only once it has held still.
+        if self.tuning.runs_ahead and is_steady and all(map(self._has_room_ahead, batch)):
+            self._next = self._next._replace(tokens=self._start_decode(batch, after=tokens))
+        chosen = np.asarray(tokens)[: len(batch)].tolist()
+        if len(batch) > 1 and NOT_FINITE in chosen:
             # A weight of 0 does not cancel a NaN, so one row's NaN spoils the others. Part them.
-            return [self._run([request], count)[0] for request in batch]
-        return logits[: len(batch)]
+            return [self._decode([request])[0] for request in batch]
+        return chosen
 
-    def _arguments(
-        self, model: Snapshot, batch: Sequence[Request], count: int, rows: int, num_tokens: int
-    ) -> tuple[Any, ...]:
-        """The next `count` tokens of each request, padded to so many rows and tokens in all."""
-        tokens, positions, slots = np.zeros((3, num_tokens), np.int32)
-        slots[:] = NOWHERE
-        for row, request in enumerate(batch):
-            start, place = request.lease.length, slice(row * count, (row + 1) * count)
-            tokens[place] = request.tokens[start : start + count]
-            positions[place] = range(start, start + count)
-            slots[place] = self.pages.slots(request.lease, start, start + count)
-        last_tokens = np.arange(1, rows + 1, dtype=np.int32) * count - 1
+    def _has_room_ahead(self, request: Request) -> bool:
+        """The step ahead writes into a slot that the request holds and nobody yet reads."""
+        has_slot = request.lease.length + 1 < len(request.lease.pages) * self.pages.size
+        return has_slot and request.num_new_tokens + 1 < request.limit
 
-        page_size, tile = self.pages.size, self.tuning.key_tile
-        most = min(self.pool.num_pages, rows * self.pages.needed_for(model.config.context_length))
-        leases = [(request.lease.pages, request.lease.length) for request in batch]
-        table = page_table(leases, count, rows, most, page_size, tile)
-        step = Step(tokens, positions, slots)
-        return model.structure, model.weights, step, table, last_tokens, self.pool.kv, page_size
+    def _start_decode(
+        self, batch: Sequence[Request], after: Int[Array, "rows"] | None = None
+    ) -> Int[Array, "rows"]:
+        """The batch's next step or, given the tokens that it will choose, the one `after` that."""
+        model, ahead = batch[0].model, int(after is not None)
+        leases = [replace(each.lease, length=each.lease.length + ahead) for each in batch]
+        num_pages = len(set().union(*(lease.pages for lease in leases)))
+        shape = self._decode_shape(model.config, len(batch), num_pages)
+        inputs = self._inputs(model, shape, leases, [each.tokens[-1:] for each in batch], after)
+        draws = [(each.sampler, each.num_new_tokens + ahead) for each in batch]
+        return self._sample(self._start(model, shape, inputs), draws)
 
+    def _prefill_shape(self, config: Config, count: int, num_pages: int) -> Shape:
+        num_keys = num_pages * self.pages.size
+        reading = self.tuning.prefill_reading(num_keys, config.dtype, config.head_width)
+        most = min(self.pool.num_pages, self.pages.needed_for(config.context_length))
+        return Shape(1, self.tuning.padded_chunk(count), reading, self.pages.size, most)
 
-@partial(jax.jit, static_argnames=("structure", "page_size"), donate_argnames="kv")
-def _paged_step(
-    structure: Any,
-    weights: list[Array],
-    step: Step,
-    table: PageTable,
-    last_tokens: Int[Array, "rows"],
-    kv: KV,
-    page_size: int,
-) -> tuple[tuple[Logits, ...], Bool[Array, "rows"], KV]:
-    """Each row's logits, whether they are finite, and the pool with the step's KV in it."""
-    model = jax.tree.unflatten(structure, weights)
-    read = partial(
-        paged_attention, query_positions=step.positions, table=table, page_size=page_size
-    )
-    x, keys, values = run_step(model, step, *kv, read)
-    logits = model.unembed(x[last_tokens])
-    return tuple(logits), jnp.isfinite(logits).all(axis=1), (keys, values)
+    def _decode_shape(self, config: Config, count: int, num_pages: int) -> Shape:
+        rows = self.tuning.padded_batch(count)
+        reading = self.tuning.decode_reading(num_pages * self.pages.size)
+        most = min(self.pool.num_pages, rows * self.pages.needed_for(config.context_length))
+        return Shape(rows, rows, reading, self.pages.size, most)
+
+    def _inputs(
+        self,
+        model: Snapshot,
+        shape: Shape,
+        leases: Sequence[Lease],
+        new_tokens: Sequence[Sequence[int]],
+        on_device: Array | None = None,
+    ) -> Inputs:
+        inputs = padded_inputs(shape, self.pages, leases, new_tokens)
+        if on_device is None and self.tuning.runs_ahead and shape.rows == shape.num_tokens:
+            # Placed as sampled tokens are, so that one compiled program serves for both.
+            tokens: Any = inputs.step.tokens
+            on_device = jax.make_array_from_callback(
+                tokens.shape, model.everywhere, tokens.__getitem__
+            )
+        if on_device is None:
+            return inputs
+        return inputs._replace(step=inputs.step._replace(tokens=on_device))
+
+    def _start(self, model: Snapshot, shape: Shape, inputs: Inputs) -> Float[Array, "rows V"]:
+        arguments = model.structure, model.weights, shape, inputs
+        logits, self.pool.kv = paged_step(*arguments, self.pool.kv)
+        return logits
+
+    def _sample(self, logits: Array, draws: Sequence[tuple[Sampler, int]]) -> Int[Array, "rows"]:
+        return sample(logits, draws, branch=not self.tuning.runs_ahead)

@@ -12,7 +12,6 @@ jobs join and leave between any two steps: *continuous batching*.
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 from minitransformer.store.index import Scope
 from minitransformer.store.paged_store import PagedStore
@@ -42,8 +41,8 @@ class Job(ABC):
         """Told when it has been given its pages."""
 
     @abstractmethod
-    def add_token(self, logits: Any) -> None:
-        """Sample a token, append it, and set `is_over` if that ends the reply."""
+    def add_token(self, token: int) -> None:
+        """Append a sampled token, and set `is_over` if that ends the reply."""
 
 
 class Scheduler:

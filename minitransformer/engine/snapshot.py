@@ -1,15 +1,16 @@
 """A model as a request found it, and the name that its KV is stored under."""
 
-import hashlib
 import weakref
 from functools import cached_property
+from hashlib import sha256
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from minitransformer.model.checks import check_type
-from minitransformer.model.sharding import HEADS, mesh_of
+from minitransformer.model.sharding import HEADS, from_each_device, mesh_of
 from minitransformer.model.transformer import Transformer
 
 # JAX arrays never change, so each is hashed once. Editing a model puts a new array in it.
@@ -45,17 +46,31 @@ class Snapshot:
             return NamedSharding(self.mesh, PartitionSpec(HEADS))
         return self.weights[0].sharding if len(self.weights[0].devices()) == 1 else None
 
+    @property
+    def everywhere(self) -> Sharding:
+        """The placement of an array that each of the model's devices has the whole of."""
+        placement = self.weights[0].sharding
+        if isinstance(placement, NamedSharding):
+            return NamedSharding(placement.mesh, PartitionSpec())
+        return placement
+
     @cached_property
     def fingerprint(self) -> str:
         """KV depends on the config and on every weight, so it is filed under a hash of them all."""
         digests = b"".join(map(_digest, self.weights))
-        return hashlib.sha256(repr(self.config).encode() + digests).hexdigest()
+        return sha256(repr(self.config).encode() + digests).hexdigest()
 
 
 def _digest(array: jax.Array) -> bytes:
     if id(array) not in _digest_by_array_id:
-        # Through a copy, or JAX would keep an accelerator's weights in the host's memory as well.
-        numbers = np.ascontiguousarray(jax.device_put(array, may_alias=False))
+        digest, whole = sha256(), array.is_fully_addressable
+        for piece in [array] if whole else [each.data for each in array.addressable_shards]:
+            # Through a copy, or JAX would keep an accelerator's weights in the host's memory too.
+            numbers = np.ascontiguousarray(jax.device_put(piece, may_alias=False))
+            digest.update(numbers.view(np.uint8).data)
+        # A process sees only its own part, and must notice a change to any other.
+        placement: Any = array.sharding
+        parts = [digest.digest()] if whole else from_each_device(digest.digest(), placement.mesh)
         weakref.finalize(array, _digest_by_array_id.pop, id(array), None)  # ids are reused
-        _digest_by_array_id[id(array)] = hashlib.sha256(numbers.view(np.uint8).data).digest()
+        _digest_by_array_id[id(array)] = b"".join(parts)
     return _digest_by_array_id[id(array)]

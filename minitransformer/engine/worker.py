@@ -55,10 +55,6 @@ class Worker:
             raise error
         return result
 
-    def wake(self) -> None:
-        """Have it look again at whether a step is wanted."""
-        self.post(lambda: None)
-
     def machine_for(self, model: Snapshot) -> Machine:
         """For tasks only."""
         self.machine = self.machine or self._new_machine(model)
@@ -67,23 +63,26 @@ class Worker:
                 "this store already serves a model whose KV has another shape or dtype, "
                 "or is on other devices; give each a PrefixStore of its own"
             )
+        self.machine.agreed(0)  # on the time
         return self.machine
 
-    def step_if_wanted(self) -> bool:
-        """For its own thread only."""
+    def step_if_wanted(self) -> int | None:
+        """For its own thread only. After a step, says how many tasks to run before the next."""
         if self.machine is None or not self.machine.is_wanted:
-            return False
+            return None
+        agreed = 0
         with suppress(BaseException):  # the requests concerned have been given the error
-            self.machine.step()
-        return True
+            agreed = self.machine.step(self._tasks.qsize())
+        # Several processes run only the tasks that had reached them all.
+        return agreed if self.machine.lockstep else self._tasks.qsize()
 
 
 def _work(worker: "weakref.ref[Worker]", tasks: "SimpleQueue[Task | None]") -> None:
     atexit.register(at_exit := partial(_stop, tasks, threading.current_thread()))
-    has_stepped = False
+    ready = None
     while True:
         # After a step, run only the tasks that are there. Otherwise wait for one.
-        for _ in range(tasks.qsize() if has_stepped else 1):
+        for _ in range(1 if ready is None else ready):
             if (task := tasks.get()) is None:
                 atexit.unregister(at_exit)
                 return
@@ -91,7 +90,7 @@ def _work(worker: "weakref.ref[Worker]", tasks: "SimpleQueue[Task | None]") -> N
                 task()
             del task  # like `alive` below, it would keep the worker from being dropped
         alive = worker()
-        has_stepped = alive is not None and alive.step_if_wanted()
+        ready = None if alive is None else alive.step_if_wanted()
         del alive
 
 

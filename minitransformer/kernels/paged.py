@@ -21,7 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from minitransformer.kernels.tiled import Mask, Tile, attend_in_tiles
+from minitransformer.kernels.tiled import Mask, Number, Tile, attend_in_tiles
+from minitransformer.kernels.tuning import Reading
 
 
 class PageTable(NamedTuple):
@@ -41,11 +42,12 @@ def page_table(
     rows: int,
     most_pages: int,
     page_size: int,
-    tile: int,
+    reading: Reading,
 ) -> PageTable:
     """`leases` has each sequence's pages, and its length before this step's `new_tokens`."""
-    per_tile = tile // page_size
-    size = most_pages + -most_pages % per_tile
+    per_tile = reading.tile // page_size
+    size = most_pages if reading.span is None else reading.span // page_size
+    size += -size % per_tile
     columns, seen_by = np.zeros((3, size), np.int32), np.zeros((size, rows), bool)
     entry_of: dict[int, int] = {}
     for row, (pages, length) in enumerate(leases):
@@ -60,7 +62,7 @@ def page_table(
     return PageTable._make([*by_tile, np.int32(open_tiles), np.int32(num_tiles)])
 
 
-@partial(jax.jit, static_argnames="page_size")  # so that Python traces it once, not once per layer
+@partial(jax.jit, static_argnames=("page_size", "reading"))  # traced once, not once per layer
 def paged_attention(
     queries: Float[Array, "K G T H"],
     keys: Float[Array, "K slots H"],
@@ -68,6 +70,7 @@ def paged_attention(
     query_positions: Int[Array, "T"],
     table: PageTable,
     page_size: int,
+    reading: Reading,
 ) -> Float[Array, "K G T H"]:
     pages, first_positions, filled, seen_by, open_tiles, num_tiles = map(jnp.asarray, table)
     (heads, _, head_width), offsets = keys.shape, jnp.arange(page_size)
@@ -76,7 +79,7 @@ def paged_attention(
     in_use = (offsets < filled[..., None]).reshape(len(pages), -1)
     seen_by = jnp.repeat(seen_by.swapaxes(1, 2), page_size, axis=2)
 
-    def read_tile(number: Array) -> Tile:
+    def read_tile(number: Number) -> Tile:
         def gather(buffer: Array) -> Array:
             by_page = buffer.reshape(heads, -1, page_size, head_width)
             found = by_page.at[:, pages[number]].get(mode="promise_in_bounds")
@@ -84,7 +87,7 @@ def paged_attention(
 
         return gather(keys), gather(values)
 
-    def read_mask(number: Array) -> Mask:
+    def read_mask(number: Number) -> Mask:
         return seen_by[number] & (positions[number] <= query_positions[:, None]), in_use[number]
 
-    return attend_in_tiles(queries, read_tile, read_mask, open_tiles, num_tiles)
+    return attend_in_tiles(queries, read_tile, read_mask, open_tiles, num_tiles, reading)

@@ -1,6 +1,9 @@
-"""Matrix products, in the forms that are fast and that keep a prefill bit-identical."""
+"""Matrix products, each in its plain form and in a CPU's, which is faster or bit-identical."""
 
 import math
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,7 @@ from jaxtyping import Array, Float
 # A step with at most this many rows is a decode, and is computed in whatever way is fastest.
 # Every chunk of a prefill has more, and is computed in a way that does not depend on how many.
 FEW_ROWS = 16
+Function = TypeVar("Function", bound=Callable[..., Array])
 
 
 def product(formula: str, first: Array, second: Array) -> Array:
@@ -18,8 +22,16 @@ def product(formula: str, first: Array, second: Array) -> Array:
     )
 
 
-def project(x: Float[Array, "T I"], weight: Float[Array, "O I"]) -> Float[Array, "T O"]:
-    """x @ weight.T, in float32."""
+def on_a_cpu(special: Callable[..., Array]) -> Callable[[Function], Function]:
+    """The function below runs on accelerators, and `special`, which gives the same, on a CPU."""
+
+    def choose(plain: Any) -> Any:
+        return wraps(plain)(partial(jax.lax.platform_dependent, cpu=special, default=plain))
+
+    return choose
+
+
+def _project(x: Float[Array, "T I"], weight: Float[Array, "O I"]) -> Float[Array, "T O"]:
     if len(x) > FEW_ROWS:
         # With the weight stored [out, in], a CPU computes a row alike whatever comes with it.
         return product("TI,OI->TO", x, weight)
@@ -28,10 +40,21 @@ def project(x: Float[Array, "T I"], weight: Float[Array, "O I"]) -> Float[Array,
     return jax.lax.optimization_barrier(product("OI,TI->OT", weight, x)).T
 
 
-def row_mean(x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
-    """x.mean(-1), as a product with ones, because XLA's own adds in another order for few rows."""
+@on_a_cpu(_project)
+def project(x: Float[Array, "T I"], weight: Float[Array, "O I"]) -> Float[Array, "T O"]:
+    """x @ weight.T, in float32."""
+    return product("TI,OI->TO", x, weight)
+
+
+def _row_mean(x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
+    """As a product with ones, because XLA's own mean adds in another order for few rows."""
     ones = jnp.ones((2, x.shape[-1]))  # two rows, or XLA turns the product back into a sum
     return product("...I,OI->...O", x, ones)[..., :1] / x.shape[-1]
+
+
+@on_a_cpu(_row_mean)
+def row_mean(x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
+    return x.mean(axis=-1, keepdims=True)
 
 
 def add(first: Array, second: Array) -> Array:
@@ -44,10 +67,8 @@ def add(first: Array, second: Array) -> Array:
     return first + second
 
 
-def match_scores(
-    queries: Float[Array, "K G T H"], keys: Float[Array, "K S H"]
-) -> Float[Array, "K G T S"]:
-    """queries @ keys.T. For a single query, swapping the operands helps as in `project`."""
+def _match_scores(queries: Float[Array, "K G T H"], keys: Float[Array, "K S H"]) -> Array:
+    """For a single query, swapping the operands helps as in `_project`."""
     if queries.shape[2] > 1:
         return product("KGTH,KSH->KGTS", queries, keys)
     return jnp.moveaxis(
@@ -55,16 +76,27 @@ def match_scores(
     )
 
 
-def weighted_sum(
-    weights: Float[Array, "K G T S"], values: Float[Array, "K S H"]
-) -> Float[Array, "K G T H"]:
-    """weights @ values.
+@on_a_cpu(_match_scores)
+def match_scores(
+    queries: Float[Array, "K G T H"], keys: Float[Array, "K S H"]
+) -> Float[Array, "K G T S"]:
+    return product("KGTH,KSH->KGTS", queries, keys)
 
-    XLA rounds a small or ragged product another way, so the answer would depend on T. A prefill is
-    therefore padded to 64 queries and a multiple of 16 columns, which most already have.
+
+def _weighted_sum(weights: Float[Array, "K G T S"], values: Float[Array, "K S H"]) -> Array:
+    """XLA rounds a small or ragged product another way, so the answer would depend on T.
+
+    A prefill is therefore padded to 64 queries and a multiple of 16 columns, which most have.
     """
     (_, groups, rows, _), head_width = weights.shape, values.shape[-1]
     extra_rows = max(math.ceil(64 / groups) - rows, 0) if rows > FEW_ROWS else 0
     weights = jnp.pad(weights.astype(values.dtype), ((0, 0), (0, 0), (0, extra_rows), (0, 0)))
     values = jnp.pad(values, ((0, 0), (0, 0), (0, -head_width % 16)))
     return product("KGTS,KSH->KGTH", weights, values)[:, :, :rows, :head_width]
+
+
+@on_a_cpu(_weighted_sum)
+def weighted_sum(
+    weights: Float[Array, "K G T S"], values: Float[Array, "K S H"]
+) -> Float[Array, "K G T H"]:
+    return product("KGTS,KSH->KGTH", weights.astype(values.dtype), values)

@@ -11,8 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from minitransformer.kernels.fused import fused_attention
 from minitransformer.kernels.products import match_scores, weighted_sum
+from minitransformer.kernels.tuning import Reading
 
+Number = int | Int[Array, ""]  # of a tile
 Tile = tuple[Float[Array, "K S H"], Float[Array, "K S H"]]  # keys and values
 Mask = tuple[Bool[Array, "T S"], Bool[Array, "S"]]  # which query sees which slot; which are in use
 # For each query: the highest score so far, the numerator and the denominator.
@@ -21,15 +24,22 @@ Sums = tuple[Float[Array, "K G T 1"], Float[Array, "K G T H"], Float[Array, "K G
 
 def attend_in_tiles(
     queries: Float[Array, "K G T H"],
-    read_tile: Callable[[Array], Tile],
-    read_mask: Callable[[Array], Mask],
+    read_tile: Callable[[Number], Tile],
+    read_mask: Callable[[Number], Mask],
     open_tiles: Int[ArrayLike, ""],
     num_tiles: Int[ArrayLike, ""],
+    reading: Reading,
 ) -> Float[Array, "K G T H"]:
     """The loop ends at `num_tiles`, so unused memory costs nothing.
 
     The first `open_tiles` hide nothing from any query, and are faster for having no mask.
     """
+    if reading.fused:  # then there is one tile, which holds every key
+        (keys, values), (visible, in_use) = read_tile(0), read_mask(0)
+        keys, values = without_unused(keys, in_use), without_unused(values, in_use)
+        return fused_attention(queries, keys, values, visible, in_use.sum(), reading.fused)
+    if reading.span is not None:  # numbers that the compiler knows, so no loop needs the host
+        open_tiles, num_tiles = 0, -(-reading.span // reading.tile)
     scaled = queries * queries.shape[-1] ** -0.5  # there are fewer of these than of scores
 
     def add_tile(is_masked: bool, number: Array, sums: Sums) -> Sums:
@@ -63,33 +73,34 @@ def without_unused(values: Float[Array, "K S H"], in_use: Bool[Array, "S"]) -> A
     return jnp.where(in_use[:, None], values, 0)
 
 
-@partial(jax.jit, static_argnames="tile")  # so that Python traces it once, not once per layer
+@partial(jax.jit, static_argnames="reading")  # so that Python traces it once, not once per layer
 def dense_attention(
     queries: Float[Array, "K G T H"],
     keys: Float[Array, "K S H"],
     values: Float[Array, "K S H"],
     query_positions: Int[Array, "T"],
     length: Int[Array, ""],
-    tile: int,
+    reading: Reading,
 ) -> Float[Array, "K G T H"]:
     """Causal attention over the first `length` slots of a buffer whose slot i is position i.
 
     Tiles start at multiples of their size, wherever the queries start. A token's sums are thus
     added in the same order however the prompt was split, and so they round the same way.
     """
+    tile = reading.tile
 
-    def read_tile(number: Array) -> Tile:
+    def read_tile(number: Number) -> Tile:
         return _slice(keys, number, tile), _slice(values, number, tile)
 
-    def read_mask(number: Array) -> Mask:
+    def read_mask(number: Number) -> Mask:
         positions = number * tile + jnp.arange(tile)
         return positions <= query_positions[:, None], positions < length
 
     open_tiles, num_tiles = query_positions[0] // tile, (length + tile - 1) // tile
-    return attend_in_tiles(queries, read_tile, read_mask, open_tiles, num_tiles)
+    return attend_in_tiles(queries, read_tile, read_mask, open_tiles, num_tiles, reading)
 
 
-def _slice(buffer: Float[Array, "K S H"], number: Array, tile: int) -> Float[Array, "K tile H"]:
+def _slice(buffer: Float[Array, "K S H"], number: Number, tile: int) -> Float[Array, "K tile H"]:
     """Slots `number * tile` onwards. Those past the buffer's end read as 0."""
     whole_tiles = buffer.shape[1] // tile
     if whole_tiles * tile == buffer.shape[1]:

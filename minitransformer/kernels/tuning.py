@@ -1,12 +1,25 @@
-"""The sizes that set the speed, by backend. No answer depends on them, beyond rounding.
+"""The sizes and choices that set the speed, by backend. No answer depends on them, beyond rounding.
 
-The CPU's were measured: docs/performance.md says what else was tried. The accelerators' are
-unmeasured. They are larger because every tile and chunk costs an accelerator a launch.
+The CPU's were measured, and the accelerators' on an H100: docs/performance.md says what else was
+tried. An accelerator is so quick that its danger is standing idle. So its steps are large, and it
+is never made to wait for the *host*, which is the CPU that runs Python and hands it work.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import jax
+
+LARGEST_TILE = 2**15  # of a decode, which has few queries and so few scores
+FUSED_HEAD_WIDTHS = (16, 32, 64, 128, 256)  # those that have been run
+
+
+class Reading(NamedTuple):
+    """How one step's attention goes through the keys. It is a part of what is compiled."""
+
+    tile: int  # keys at a time
+    span: int | None = None  # keys in all. With None, a loop finds the last one as it runs
+    fused: Literal["cudnn", "xla"] | None = None  # one kernel does it all, in place of the tiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,14 +34,36 @@ class Tuning:
     chunk_sizes: tuple[int, ...]  # of a prefill; each is above products.FEW_ROWS, for bit-identity
     chunk_beside_streams: int  # the largest while a stream waits for its turn
     batch_sizes: tuple[int, ...]  # of a decode
+    # On a GPU, the host decides each turn of a loop whose end is not known in advance. To have no
+    # such loop, a decode pads its context to one of these sizes, which are in whole pages.
+    spans: tuple[int, ...] = ()
+    # For a prefill in bfloat16, which then pads its context too. "xla" runs anywhere, for tests.
+    fused: Literal["cudnn", "xla"] | None = None
+    runs_ahead: bool = False  # start the next step before reading the result of this one
 
     def padded_chunk(self, count: int) -> int:
-        return next(size for size in self.chunk_sizes if size >= count)
+        return _padded(count, self.chunk_sizes)
 
     def padded_batch(self, count: int) -> int:
-        """Past the listed sizes, the next power of two."""
-        listed = (size for size in self.batch_sizes if size >= count)
-        return next(listed, 2 ** (count - 1).bit_length())
+        return _padded(count, self.batch_sizes)
+
+    def decode_reading(self, num_keys: int) -> Reading:
+        if not self.spans:
+            return Reading(self.key_tile)
+        span = _padded(num_keys, self.spans)
+        return Reading(min(span, LARGEST_TILE), span)
+
+    def prefill_reading(self, num_keys: int, dtype: str, head_width: int) -> Reading:
+        """Its steps are long, so a loop's waits for the host matter little."""
+        if self.fused and dtype == "bfloat16" and head_width in FUSED_HEAD_WIDTHS:
+            span = _padded(num_keys, self.spans)
+            return Reading(span, span, self.fused)
+        return Reading(self.key_tile)
+
+
+def _padded(count: int, sizes: tuple[int, ...]) -> int:
+    """Past the listed sizes, the next power of two."""
+    return next((size for size in sizes if size >= count), 2 ** (count - 1).bit_length())
 
 
 CPU = Tuning(
@@ -44,9 +79,16 @@ ACCELERATOR = Tuning(
     chunk_sizes=(64, 256, 1024, 2048),
     chunk_beside_streams=256,
     batch_sizes=(1, 8, 32),
+    spans=(1024, 4096),
+    runs_ahead=True,
 )
+HOPPER = replace(ACCELERATOR, fused="cudnn")  # the H100's generation of GPUs
 
 
 def default_tuning() -> Tuning:
     """Call this outside `jit` and pass the result in, so that it is part of what is compiled."""
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    if jax.default_backend() == "cpu":
+        return CPU
+    # The fused kernel has been run on one such GPU. Elsewhere it might be wrong, or slower.
+    kinds = [getattr(device, "compute_capability", None) for device in jax.devices()]
+    return HOPPER if kinds == ["9.0"] else ACCELERATOR

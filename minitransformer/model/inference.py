@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from minitransformer.kernels.tiled import dense_attention, without_unused
-from minitransformer.kernels.tuning import CPU, Tuning, default_tuning
+from minitransformer.kernels.tuning import Reading, Tuning, default_tuning
 from minitransformer.model.array_checks import (
     check_cache,
     checked_attention,
@@ -24,6 +24,7 @@ from minitransformer.model.array_checks import (
 from minitransformer.model.attention import Attention
 from minitransformer.model.cache import KVCache, extend
 from minitransformer.model.checks import check_type
+from minitransformer.model.sharding import whole_everywhere
 from minitransformer.model.transformer import Tokens, Transformer
 
 
@@ -46,13 +47,18 @@ def prefill(
     ids = _checked_to_fit(model, tokens, cache)
     if attention is not None:
         return _forward(model, ids, len(ids), cache, all_logits=all_logits, attention=attention)
-    step, tuning = _forward_in_place if donate else forward, tuning or default_tuning()
+    tuning, config = tuning or default_tuning(), model.config
+    # Under jit or vmap there is no length to pad by, or the fused kernel cannot be batched.
+    is_fusable = tuning.fused is not None and not is_traced([ids, cache, model])
     pad = jnp.pad if is_traced(ids) else np.pad
-    pieces, largest = [], tuning.chunk_sizes[-1]
+    pieces, largest, cached = [], tuning.chunk_sizes[-1], int(cache.length) if is_fusable else 0
     for start in range(0, len(ids), largest):
-        chunk = ids[start : start + largest]
+        chunk, reading = ids[start : start + largest], Reading(tuning.key_tile)
+        if is_fusable:
+            end = cached + start + len(chunk)
+            reading = tuning.prefill_reading(end, config.dtype, config.head_width)
         padded = pad(chunk, (0, tuning.padded_chunk(len(chunk)) - len(chunk)))
-        logits, cache = step(model, padded, len(chunk), cache, tuning, all_logits)
+        logits, cache = _step(model, padded, len(chunk), cache, reading, all_logits, donate)
         pieces.append(logits)
     return jnp.concatenate(pieces)[: len(ids)] if all_logits else logits, cache
 
@@ -72,8 +78,26 @@ def decode(
     ids = _checked_to_fit(model, [token], cache)
     if attention is not None:
         return _forward(model, ids, 1, cache, attention=attention)
+    # Under jit or scan the length is unknown, so a fixed span has to cover the whole buffer.
+    num_keys = cache.capacity if is_traced(cache.length) else int(cache.length) + 1
+    reading = (tuning or default_tuning()).decode_reading(num_keys)
+    return _step(model, ids, 1, cache, reading, False, donate)
+
+
+def _step(
+    model: Transformer,
+    tokens: Int[np.ndarray, "T"] | Int[Array, "T"],
+    count: int,
+    cache: KVCache,
+    reading: Reading,
+    all_logits: bool,
+    donate: bool,
+) -> tuple[Float[Array, "V"] | Float[Array, "T V"], KVCache]:
+    # The next call reads the length. Computed ahead of the step, it is ready before the step is.
+    length = None if is_traced(cache.length) else jnp.add(cache.length, np.int32(count))
     step = _forward_in_place if donate else forward
-    return step(model, ids, 1, cache, tuning or default_tuning())
+    logits, cache = step(model, tokens, count, cache, reading, all_logits)
+    return logits, cache if length is None else replace(cache, length=length)
 
 
 def _forward(
@@ -81,7 +105,7 @@ def _forward(
     tokens: Int[np.ndarray, "T"] | Int[Array, "T"],
     count: int | Int[Array, ""],
     cache: KVCache,
-    tuning: Tuning = CPU,
+    reading: Reading | None = None,
     all_logits: bool = False,
     attention: Attention | None = None,
 ) -> tuple[Float[Array, "V"] | Float[Array, "T V"], KVCache]:
@@ -93,22 +117,27 @@ def _forward(
     sets the length past the capacity, which makes every later step fail too.
     """
     check_cache(cache, model.config)
+    if reading is None:  # as when a user calls `forward`. The length is not known in here
+        tuning = default_tuning()
+        is_decode = len(tokens) == 1
+        reading = tuning.decode_reading(cache.capacity) if is_decode else Reading(tuning.key_tile)
     end = cache.length + jnp.asarray(count, jnp.int32)
     fits = (count >= 0) & (count <= len(tokens)) & (end <= _room(model, cache))
     start, end = (jnp.where(fits, length, cache.capacity + 1) for length in (cache.length, end))
 
     def attend(queries: Array, keys: Array, values: Array, positions: Array, slots: Array) -> Array:
         if attention is None:
-            return dense_attention(queries, keys, values, positions, end, tuning.key_tile)
+            return dense_attention(queries, keys, values, positions, end, reading)
         keys, values = without_unused(keys, slots < end), without_unused(values, slots < end)
         return checked_attention(attention)(queries, keys, values, positions, slots)
 
     x, cache = extend(model, jnp.asarray(tokens), replace(cache, length=start), attend)
     logits = model.unembed(x) if all_logits else model.unembed(x[count - 1][None])[0]
-    return jnp.where(fits & (count > 0), logits, jnp.nan), replace(cache, length=end)
+    logits = whole_everywhere(jnp.where(fits & (count > 0), logits, jnp.nan))
+    return logits, replace(cache, length=end)
 
 
-_compile = partial(jax.jit, _forward, static_argnames=("tuning", "all_logits", "attention"))
+_compile = partial(jax.jit, _forward, static_argnames=("reading", "all_logits", "attention"))
 forward = _compile()
 # Donation lets XLA write into the old cache's buffers, where it would otherwise copy them.
 _forward_in_place = _compile(donate_argnames="cache")

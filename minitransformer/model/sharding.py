@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -68,6 +69,25 @@ def mesh_of(model: Transformer) -> Mesh | None:
     sharding = getattr(model.blocks[0].key.weight.get_value(), "sharding", None)
     is_ours = isinstance(sharding, NamedSharding) and sharding.mesh.axis_names == (HEADS,)
     return getattr(sharding, "mesh", None) if is_ours else None
+
+
+def whole_everywhere(array: jax.Array) -> jax.Array:
+    """Inside `jit`, give every device all of a result. A process can read only its own devices."""
+    mesh = jax.typeof(array).sharding.mesh
+    if mesh.empty:
+        return array
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
+
+
+def from_each_device(own: bytes, mesh: Mesh) -> list[bytes]:
+    """Every process offers equally many bytes, and all get those of each device's process."""
+    row = np.frombuffer(own, np.uint8)[None]
+    placement = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    rows = jax.make_array_from_callback((mesh.size, len(own)), placement, lambda index: row)
+    return [each.tobytes() for each in np.asarray(_gathered(rows))]
+
+
+_gathered = jax.jit(whole_everywhere)
 
 
 def empty_cache(config: Config, capacity: int, mesh: Mesh | None) -> KVCache:

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import Sharding
 from jaxtyping import Array, Float, Int
 
@@ -83,13 +81,6 @@ class Pool:
     def _zeros(self, num_pages: int) -> Float[Array, "K slots H"]:
         shape = self.config.num_kv_heads, num_pages * self.page_size, self.config.head_width
         return jnp.zeros(shape, self.config.dtype, device=self.placement)
-
-
-def free_bytes(device: Any) -> int:
-    stats = device.memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available
 
 
 @partial(jax.jit, donate_argnames="larger")

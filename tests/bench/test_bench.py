@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +15,15 @@ from rich.console import Console
 import minitransformer as mt
 from minitransformer.bench import equivalence, plans, runner
 from minitransformer.bench.fits import exponent_at_largest, fitted_crossover
-from minitransformer.bench.plans import Plan, plan_for
+from minitransformer.bench.plans import Plan, bytes_needed, plan_for
 from minitransformer.bench.results import Check, read_result
 from minitransformer.bench.roofline import floor
 from minitransformer.bench.scaling import attention_as_in_prefill, check_flop_count, xla_flops
 from minitransformer.bench.serving import Client, serve
+from minitransformer.bench.summary import summary
 from minitransformer.bench.timing import Seconds, Timer
-from minitransformer.kernels.tuning import CPU
+from minitransformer.devices import free_bytes
+from minitransformer.kernels.tuning import ACCELERATOR, CPU
 from minitransformer.model import costs
 from minitransformer.model.attention import causal_attention
 from minitransformer.model.shapes import SHAPES
@@ -133,11 +136,27 @@ def test_the_attention_that_is_timed_is_attention(length):
     assert_close(attention_as_in_prefill(*arrays, CPU), causal_attention(*arrays))
 
 
+def device(platform, gigabytes=0, capability=None):
+    memory = {"bytes_limit": 0.75e9 * gigabytes, "bytes_in_use": 0}  # JAX's share of it
+    return Mock(platform=platform, compute_capability=capability, memory_stats=lambda: memory)
+
+
 @pytest.mark.parametrize("full", [False, True])
-@pytest.mark.parametrize("backend", ["cpu", "gpu", "tpu"])
-def test_plans_fit_their_capacity(backend, full):
-    plan = plan_for(backend, full=full)
-    assert plan.dtype == ("float32" if backend == "cpu" else "bfloat16")
+@pytest.mark.parametrize(
+    ("device", "shapes", "dtype"),
+    [
+        pytest.param(device("cpu"), ("15M", "135M"), "float32", id="CPU"),
+        pytest.param(device("gpu", 85, "9.0"), ("1B", "1B"), "bfloat16", id="H100"),
+        pytest.param(device("gpu", 24, "8.9"), ("1B", "1B"), "bfloat16", id="L4"),
+        pytest.param(device("gpu", 15.8, "7.5"), ("135M", "135M"), "float32", id="T4"),
+        pytest.param(device("gpu", 6, "8.6"), ("135M", "135M"), "bfloat16", id="a laptop"),
+        pytest.param(device("tpu", 16), ("1B", "1B"), "bfloat16", id="TPU"),
+    ],
+)
+def test_plans_suit_their_device_and_fit_their_capacity(device, shapes, dtype, full):
+    plan = plan_for(device, full=full)
+    assert (plan.shape, plan.dtype) == (shapes[full], dtype)
+    assert device.platform == "cpu" or bytes_needed(plan, ACCELERATOR) <= free_bytes(device)
     assert 4000 in plan.prefixes
     assert {32, 200} <= set(plan.suffixes)
     longest = (*plan.model_lengths, max(plan.prefixes) + max(plan.suffixes), *map(sum, plan.cases))
@@ -146,16 +165,16 @@ def test_plans_fit_their_capacity(backend, full):
 
 def test_a_size_that_cannot_fit_is_refused_before_anything_is_made(tmp_path, monkeypatch):
     monkeypatch.setattr(plans, "free_bytes", lambda device: 24e9)
-    monkeypatch.setattr(runner, "random_model", None)
     with pytest.raises(ValueError, match=r"8B in float32 needs about \d+.* 24.0 GB are free"):
-        runner.run_suites(runner.SUITES, Plan(shape="8B"), tmp_path / "run", Console())
+        runner.start_result(Plan(shape="8B"), tmp_path / "run")
     assert list(tmp_path.iterdir()) == []
 
 
 def test_every_suite_writes_its_table_figure_and_json(tmp_path):
     suites = {name: suite for name, suite in runner.SUITES.items() if name != "equivalence"}
     folder = tmp_path / "run"
-    result = runner.run_suites(suites, SMALL_PLAN, folder, Console())
+    result = runner.start_result(SMALL_PLAN, folder)
+    assert runner.run_suites(suites, SMALL_PLAN, result, folder, Console()) == []
     assert result.passed
     assert read_result(folder / "result.json").suites == result.suites
     assert {"device", "versions", "commit"} <= set(result.environment)
@@ -166,7 +185,10 @@ def test_every_suite_writes_its_table_figure_and_json(tmp_path):
     assert [(hit.cached, hit.new) for hit in hits] == [(20, 5), (40, 5), (20, 9), (40, 9)]
     assert result.suites["scaling"].findings["attention_d_flops_exponent"] == pytest.approx(1)
     with pytest.raises(ValueError, match="cannot create"):
-        runner.run_suites(suites, SMALL_PLAN, folder, Console())
+        runner.start_result(SMALL_PLAN, folder)
+    paragraphs = summary(result).split("\n\n")
+    assert len(paragraphs) == len(suites)
+    assert all(text.endswith(".") and "_" not in text for text in paragraphs)
 
 
 def test_a_static_batch_lets_nobody_join_until_all_have_ended():

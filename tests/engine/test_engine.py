@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import minitransformer as mt
 from minitransformer.bench.timing import compilations
-from minitransformer.engine.sampling import Sampler, adjusted_logits
+from minitransformer.engine.sampling import Sampler, adjusted_logits, sample
 from tests import oracle
 from tests.helpers import (
     assert_close,
@@ -118,19 +118,22 @@ def test_a_seed_repeats_with_or_without_a_hit():
 )
 def test_sampling_distribution(temperature, top_k, top_p, expected):
     logits = np.log(np.float32([0.1, 0.4, 0.2, 0.3]))
-    sample = Sampler(temperature, top_k, top_p, seed=0)
-    assert_close(
-        jax.nn.softmax(adjusted_logits(jax.device_put(logits), *sample.settings)), expected
-    )
-    draws = np.bincount([sample(logits).item() for _ in range(2000)], minlength=4)
-    assert_close(draws / 2000, expected, 0.04)
+    sampler = Sampler(temperature, top_k, top_p, seed=0)
+    settings = map(jax.device_put, (logits, sampler.temperature, sampler.top_k, sampler.top_p))
+    assert_close(jax.nn.softmax(adjusted_logits(*settings)), expected)
+    rows, draws = np.tile(logits, (2000, 1)), [(sampler, number) for number in range(2000)]
+    tokens = sample(rows, draws, branch=True)
+    assert_close(np.bincount(tokens, minlength=4) / 2000, expected, 0.04)
+    assert sample(rows, draws, branch=False).tolist() == tokens.tolist()
 
 
 def scripted(engine, tokens):
     """Make every request sample these tokens."""
 
     def run(requests, count):
-        return [jax.nn.one_hot(tokens[request.num_new_tokens], 258) for request in requests]
+        for request in requests:
+            request.first_logits = np.zeros(258)
+        return [tokens[request.num_new_tokens] for request in requests]
 
     return running_with(engine, lambda real: run)
 

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import minitransformer as mt
+from minitransformer.engine import runner
 from minitransformer.engine.machine import Machine
 from minitransformer.engine.request import Cancelled
+from minitransformer.engine.sampling import sample
 from minitransformer.engine.snapshot import Snapshot
 from minitransformer.kernels.tuning import CPU
 from tests.helpers import (
@@ -23,6 +25,7 @@ from tests.helpers import (
 )
 
 SMALL_PAGES = replace(CPU, page_size=4, key_tile=64, chunk_sizes=(20,), batch_sizes=(1, 8))
+RUNS_AHEAD = replace(SMALL_PAGES, spans=(32, 128), runs_ahead=True)
 CAPACITY = 64
 
 
@@ -31,9 +34,9 @@ def solo():
     return small_engine(capacity=CAPACITY, end_tokens=range(0, 256, 32), tuning=SMALL_PAGES)
 
 
-def small_machine(engine, stored_tokens=12, index=None, ttl=None, clock=None):
+def small_machine(engine, stored_tokens=12, index=None, ttl=None, clock=None, tuning=SMALL_PAGES):
     model, index = Snapshot(engine.model), index or mt.RadixIndex()
-    machine = Machine(model, index, stored_tokens * TOKEN_BYTES, ttl, clock or Clock(), SMALL_PAGES)
+    machine = Machine(model, index, stored_tokens * TOKEN_BYTES, ttl, clock or Clock(), tuning)
     machine.reserve(CAPACITY)
     return machine
 
@@ -65,7 +68,8 @@ def assert_pages_are_accounted_for(machine):
 def test_random_arrivals_cancellations_and_preemptions(solo, seed):
     draw, clock = random.Random(seed), Clock()
     index = mt.BlockHashIndex(block_size=3) if seed % 4 == 3 else mt.RadixIndex()
-    machine = small_machine(solo, draw.choice([9, 18]), index, ttl=20, clock=clock)
+    tuning = RUNS_AHEAD if seed % 3 == 2 else SMALL_PAGES
+    machine = small_machine(solo, draw.choice([9, 18]), index, 20, clock, tuning)
     stems, asked, cancelled, preempted = [random_tokens(40, n) for n in range(2)], {}, set(), set()
     for _ in range(3000):
         clock.now += draw.choice([0] * 30 + [25])
@@ -114,6 +118,22 @@ def test_a_long_prompt_takes_turns_with_those_decoding(solo):
     assert progress == [(2, 0), (2, 20), (3, 20), (3, 40), (4, 40)]
 
 
+def test_running_ahead_starts_each_step_early_and_none_twice(solo, monkeypatch):
+    machine, started = small_machine(solo, tuning=RUNS_AHEAD), []
+    request = submit(machine, solo, [1], 7, temperature=1, seed=3)
+
+    def recorded(logits, draws, **options):
+        started.append((draws[0][1], request.num_new_tokens))
+        return sample(logits, draws, **options)
+
+    monkeypatch.setattr(runner, "sample", recorded)
+    while machine.is_wanted:
+        machine.step()
+    # (the token that is started, the tokens read by then). Token 4 has to wait for a new page.
+    assert started == [(0, 0), (1, 1), (2, 2), (3, 2), (4, 4), (5, 4), (6, 5)]
+    assert request.reply().tokens == solo.generate([1], 7, temperature=1, seed=3).tokens
+
+
 def test_leaving_in_the_middle_of_a_prefill_frees_the_pages(solo):
     machine = small_machine(solo, stored_tokens=100)
     request = submit(machine, solo, random_tokens(60), 5)
@@ -144,13 +164,14 @@ def test_a_hit_shares_whole_pages_and_copies_the_partial_one(solo):
     assert second.cached_tokens == 10
 
 
-def test_one_requests_nan_does_not_reach_the_others_in_its_batch():
+@pytest.mark.parametrize("tuning", [SMALL_PAGES, RUNS_AHEAD], ids=["cpu", "runs ahead"])
+def test_one_requests_nan_does_not_reach_the_others_in_its_batch(tuning):
     model = small_model()
     engine = small_engine(model, capacity=CAPACITY, tuning=SMALL_PAGES)
     doomed, healthy = (engine.generate([n], 6, use_cache=False) for n in (1, 2))
     assert doomed.tokens[2] not in [2, *healthy.tokens, *doomed.tokens[:2]]
     model.token_embedding[...] = model.token_embedding[...].at[doomed.tokens[2]].set(np.nan)
-    machine = small_machine(engine)
+    machine = small_machine(engine, tuning=tuning)
     requests = [submit(machine, engine, [n], 6) for n in (1, 2)]
     while machine.is_wanted:
         machine.step()

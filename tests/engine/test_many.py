@@ -10,10 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitransformer as mt
+from minitransformer.engine import runner
 from minitransformer.engine.ordering import longest_prefix_first
+from minitransformer.engine.sampling import sample
+from minitransformer.kernels.tuning import CPU
 from minitransformer.store.comparing import shared_length
 from tests import oracle
 from tests.helpers import (
+    SMALL_ACCELERATOR,
     TOKEN_BYTES,
     Clock,
     assert_close,
@@ -22,7 +26,7 @@ from tests.helpers import (
     random_tokens,
     small_engine,
 )
-from tests.steps import running_with, watching
+from tests.steps import watching
 
 P = random_tokens(40, 1)
 queues = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=6), max_size=12)
@@ -42,24 +46,25 @@ def test_what_is_stored_goes_first_and_ties_go_by_arrival():
     assert longest_prefix_first(prompts, scopes, [0, 0, 2, 0, 0]) == [2, 0, 4, 1, 3]
 
 
-def test_every_batched_step_equals_the_oracle(model):
+@pytest.mark.parametrize("tuning", [CPU, SMALL_ACCELERATOR], ids=["cpu", "accelerator"])
+def test_every_batched_step_equals_the_oracle(model, tuning, monkeypatch):
     """Two rows share more than a tile, one shares less than a page, and one shares nothing."""
-    long, seen = random_tokens(530), []
+    long, seen, engine = random_tokens(530), [], small_engine(model, tuning=tuning)
 
-    def wrap(run):
-        def recorded(requests, count):
-            logits = run(requests, count)
-            if len(requests) > 1:
-                seen.extend(zip([list(each.tokens) for each in requests], logits, strict=True))
-            return logits
+    def recorded(logits, draws, **options):
+        seen.append((np.asarray(logits), draws))
+        return sample(logits, draws, **options)
 
-        return recorded
-
-    with running_with(engine := small_engine(model), wrap):
-        engine.generate_many([long, [*long, 3], [*long[:20], 7], [9]], 6, order="arrival")
-    assert len(seen) > 12
-    for tokens, logits in seen:
-        assert_close(logits, oracle.run(model, tokens)[0][-1])
+    monkeypatch.setattr(runner, "sample", recorded)
+    requests = [engine.request(p, 9) for p in ([9], [*long[:20], 7], long, [*long, 3])]
+    engine._run_all(requests, at_once=4)
+    assert max(len(draws) for _, draws in seen) == 4
+    for request in requests:
+        expected = oracle.run(model, request.tokens)[0][request.prompt_length - 1 :]
+        for logits, draws in seen:
+            for row, (sampler, number) in enumerate(draws):
+                if sampler is request.sampler:
+                    assert_close(logits[row], expected[number])
 
 
 @pytest.mark.parametrize("order", ["arrival", "longest_prefix"])

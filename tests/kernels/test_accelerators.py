@@ -1,5 +1,6 @@
 """What can be shown about accelerators without one: lowering, their sizes, and bfloat16."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -7,11 +8,14 @@ import numpy as np
 import pytest
 
 import minitransformer as mt
-from minitransformer.kernels.paged import page_table, paged_attention
-from minitransformer.kernels.tuning import ACCELERATOR
-from minitransformer.model.cache import Step, run_step
+from minitransformer.engine.paged_step import Shape, padded_inputs, paged_step
+from minitransformer.kernels import products
+from minitransformer.kernels.tuning import ACCELERATOR, FUSED_HEAD_WIDTHS, default_tuning
+from minitransformer.model import inference
+from minitransformer.store.pages import Pages
 from tests import oracle
 from tests.helpers import (
+    SMALL_ACCELERATOR,
     assert_close,
     assert_equals_cold,
     random_tokens,
@@ -19,12 +23,15 @@ from tests.helpers import (
     small_model,
 )
 
+# bfloat16 keeps 8 bits. This allows 8 of its steps at the largest logits, which are near 2.
+BFLOAT16_TOLERANCE = 8 * 2**-7
+BATCH = Shape(8, 8, ACCELERATOR.decode_reading(2000), ACCELERATOR.page_size, most_pages=64)
+FUSED = replace(SMALL_ACCELERATOR, fused=default_tuning().fused or "xla")  # cuDNN, where it runs
 
-def paged_step(model, step, table, cache):
-    size = ACCELERATOR.page_size
-    read = partial(paged_attention, query_positions=step.positions, table=table, page_size=size)
-    x, keys, values = run_step(model, step, cache.keys, cache.values, read)
-    return model.unembed(x), keys, values
+
+def batched_step(model, inputs, cache):
+    weights, structure = jax.tree.flatten(model)
+    return paged_step(structure, weights, BATCH, inputs, (cache.keys, cache.values))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -32,20 +39,19 @@ def paged_step(model, step, table, cache):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_steps_lower_for_accelerators_and_ask_for_full_precision(platform, family, dtype):
     model = small_model(family, dtype=dtype, context_length=4096)
-    cache, rows = mt.KVCache.empty(model.config, 4096), np.zeros(8, np.int32)
-    table = page_table([], 1, 8, 64, ACCELERATOR.page_size, ACCELERATOR.key_tile)
+    cache = mt.KVCache.empty(model.config, 4096)
     for step, arguments, shape in [
         (partial(mt.prefill, tuning=ACCELERATOR), [np.zeros(2100, np.int32)], (258,)),
         (partial(mt.decode, tuning=ACCELERATOR), [np.int32(0)], (258,)),
-        (paged_step, [Step(rows, rows, rows), table], (8, 258)),
+        (batched_step, [padded_inputs(BATCH, Pages(64, 0), [], [])], (8, 258)),
     ]:
         exported = jax.export.export(jax.jit(step), platforms=[platform])(model, *arguments, cache)
         (logits, keys, *_), program = exported.out_avals, exported.mlir_module()
         assert (logits.shape, logits.dtype, keys.dtype.name) == (shape, np.float32, dtype)
         assert "custom_call" not in program  # nothing that needs a CPU library
-        products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
-        assert products
-        assert all("[HIGHEST, HIGHEST]" in line for line in products)
+        dots = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
+        assert dots
+        assert all("[HIGHEST, HIGHEST]" in line for line in dots)
 
 
 def test_the_accelerators_sizes_give_the_same_answers():
@@ -54,6 +60,63 @@ def test_the_accelerators_sizes_give_the_same_answers():
     engine.warm(tokens[:2100])
     reply = assert_equals_cold(engine, tokens, 2100)
     assert_close(reply.logits, oracle.run(engine.model, tokens)[0][-1])
+
+
+@pytest.mark.parametrize("capacity", [70, 512])
+def test_a_dense_decode_across_spans_and_under_jit_equals_the_oracle(model, capacity):
+    tokens, empty = random_tokens(68), mt.KVCache.empty(model.config, capacity)
+    cache = replace(empty, values=jax.tree.map(lambda buffer: buffer * np.nan, empty.values))
+    _, cache = mt.prefill(model, tokens[:62], cache, tuning=SMALL_ACCELERATOR)
+    decode = partial(mt.decode, model, tuning=SMALL_ACCELERATOR)
+    for token, expected in zip(tokens[62:], oracle.run(model, tokens)[0][62:], strict=True):
+        logits, cache = (jax.jit(decode) if cache.length == 67 else decode)(token, cache)
+        assert_close(logits, expected)
+
+
+def test_a_decode_pads_its_context_and_not_its_buffer(monkeypatch):
+    model, spans = small_model(), []
+
+    def watched(model, tokens, count, cache, reading, all_logits):
+        spans.append(reading.span)
+        return None, cache
+
+    monkeypatch.setattr(inference, "forward", watched)
+    for length in (0, 63, 64, 500):
+        cache = replace(mt.KVCache.empty(model.config, 1024), length=np.int32(length))
+        mt.decode(model, 0, cache, tuning=SMALL_ACCELERATOR)
+    assert spans == [64, 64, 128, 512]
+
+
+# On a CPU every width runs the same code. cuDNN has a kernel for each.
+@pytest.mark.parametrize("head_width", FUSED_HEAD_WIDTHS if FUSED.fused == "cudnn" else [64])
+def test_a_fused_prefill_after_a_prefix_stays_near_the_oracle(head_width):
+    model, tokens = small_model(dtype="bfloat16", head_width=head_width), random_tokens(200)
+    engine, empty = (
+        small_engine(model, capacity=256, tuning=FUSED),
+        mt.KVCache.empty(model.config, 201),
+    )
+    engine.warm(tokens[:150])
+    reply = engine.generate(tokens, 1)
+    cache = replace(empty, values=jax.tree.map(lambda buffer: buffer * np.nan, empty.values))
+    _, cache = mt.prefill(model, tokens[:150], cache, tuning=FUSED)
+    logits, _ = mt.prefill(model, tokens[150:], cache, all_logits=True, tuning=FUSED)
+    expected = oracle.run(model, tokens)[0]
+    assert reply.cached_tokens == 150
+    assert_close(reply.logits, expected[-1], BFLOAT16_TOLERANCE)
+    assert_close(logits, expected[150:], BFLOAT16_TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["project", "row_mean", "match_scores", "weighted_sum"])
+def test_each_plain_product_is_what_a_cpu_computes(name):
+    shapes = {
+        "project": [(3, 8), (5, 8)],
+        "row_mean": [(3, 8)],
+        "match_scores": [(2, 3, 1, 8), (2, 5, 8)],
+        "weighted_sum": [(2, 3, 17, 5), (2, 5, 8)],
+    }
+    random, chosen = np.random.default_rng(0), getattr(products, name)
+    arrays = [random.standard_normal(shape, np.float32) for shape in shapes[name]]
+    assert_close(chosen(*arrays), chosen.__wrapped__(*arrays))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -65,8 +128,7 @@ def test_bfloat16_halves_the_memory_and_stays_near_the_oracle(family):
     assert reply.cached_tokens == 550
     assert {weight.dtype.name for weight in jax.tree.leaves(engine.model)} == {"bfloat16"}
     assert engine.store.stats().bytes == 600 * small_model(family).config.kv_bytes_per_token // 2
-    # bfloat16 keeps 8 bits. This allows 8 of its steps at the largest logits, which are near 2.
-    assert_close(reply.logits, oracle.run(engine.model, tokens)[0][-1], 8 * 2**-7)
+    assert_close(reply.logits, oracle.run(engine.model, tokens)[0][-1], BFLOAT16_TOLERANCE)
 
 
 def test_softmax_and_norms_are_float32_in_a_bfloat16_model():

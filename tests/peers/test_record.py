@@ -1,20 +1,21 @@
 """The command that records a device, at a small size."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
 
 from benchmarks import record
 from minitransformer.bench import equivalence
-from minitransformer.bench.results import read_result
+from minitransformer.bench.results import SuiteResult, read_result
 from tests.helpers import SMALL_PLAN
 
 
 @pytest.fixture(autouse=True)
 def small_plan(monkeypatch):
     plan = replace(SMALL_PLAN, capacity=512)
-    monkeypatch.setattr(record, "plan_for", lambda backend, full: plan)
+    monkeypatch.setattr(record, "plan_for", lambda device, **options: plan)
     monkeypatch.setattr(record.experiments, "lesson_plan", lambda: plan)
 
 
@@ -37,3 +38,30 @@ def test_a_failed_check_is_not_recorded(tmp_path, monkeypatch):
     assert outcome.exit_code == 1
     assert "FAILED" in outcome.output
     assert list(tmp_path.glob("*/result.json")) == []
+
+
+def test_a_late_failure_keeps_the_other_suites_and_can_be_resumed(tmp_path, monkeypatch):
+    ran, errors = [], [MemoryError("planted")]
+
+    def suite(name, *arguments):
+        ran.append(name)
+        if name == "b" and errors:
+            raise errors.pop()
+        return SuiteResult(findings={name: 1})
+
+    def invoke(*options):
+        arguments = ["--results", str(tmp_path), "--no-transformers", *map(str, options)]
+        return CliRunner().invoke(record.app, arguments)
+
+    monkeypatch.setattr(record, "SUITES", {name: partial(suite, name) for name in "abc"})
+    monkeypatch.setattr(record, "LESSONS", {})
+    outcome = invoke("--commit", "one")
+    (kept,) = tmp_path.glob("unfinished/*")
+    assert "b stopped with an error" in str(outcome.exception)
+    assert "MemoryError: planted" in outcome.output
+    assert f"--resume {kept}" in outcome.output
+    assert list(read_result(kept / "result.json").suites) == ["a", "c"]
+    assert "its commit differed" in str(invoke("--commit", "two", "--resume", kept).exception)
+    assert invoke("--commit", "one", "--resume", kept).exit_code == 0
+    (path,) = tmp_path.glob("*/result.json")
+    assert (ran, set(read_result(path).suites)) == (list("abcb"), set("abc"))
