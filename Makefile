@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-peers test-lessons lint record lessons notebooks
+.PHONY: demo test test-peers test-lessons test-gpu-compile lint record lessons notebooks
 
 demo: .venv/has-package
 	$(BIN)/minitransformer demo $(ARGS)
@@ -27,6 +27,11 @@ test: .venv/has-dev
 test-peers: .venv/has-peers
 	$(BIN)/pytest tests/peers $(ARGS)
 
+# Compiles for an H100 and a T4, and needs neither. Its CUDA plugin is kept out of .venv, where
+# JAX would warn on every start that it has no GPU.
+test-gpu-compile: .venv-gpu-compile/has-compiler
+	JAX_PLATFORMS=cpu .venv-gpu-compile/bin/pytest --numprocesses 2 tests/gpu_compile $(ARGS)
+
 # Measures this device into benchmarks/results.
 record: .venv/has-peers
 	$(BIN)/python -m benchmarks.record $(ARGS)
@@ -45,4 +50,10 @@ lint: .venv/has-dev
 
 .venv/has-dev .venv/has-peers .venv/has-lessons: .venv/has-%: .venv/has-package
 	$(INSTALL) --editable '.[dev,$*]'
+	@touch $@
+
+.venv-gpu-compile/has-compiler: pyproject.toml constraints.txt
+	@test "$$(uname)" = Linux || { echo "Cannot run: XLA's CUDA compiler needs Linux."; exit 1; }
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[gpu-compile]'
 	@touch $@

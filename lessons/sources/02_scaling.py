@@ -118,7 +118,8 @@ config = plan.config
 
 patient = Timer(rounds=11)  # a slope is sensitive to noise, and these runs are short
 against_n = scaling.attention_against_n(config, plan.attention_lengths, patient)
-against_d = scaling.attention_against_d(config, plan.head_widths, plan.width_sweep_length, patient)
+length = plan.width_sweep_length
+against_d = scaling.attention_against_heads(config, plan.kv_head_counts, length, patient)
 charts.attention_growth(against_n, against_d)
 
 # %% [markdown]
@@ -130,11 +131,24 @@ sizes, because at small ones the fixed cost of starting a computation flattens t
 **On the left**, the slope in $n$ approaches 2 once the prompt is long enough to keep your device
 busy. Attention really is quadratic.
 
-**On the right**, the FLOPs have slope 1 in $d$, as $4 n^2 d$ says, but the time grows more slowly.
-We made each head wider and kept the number of heads. The two matrix products grow with the width.
-The softmax does not: it works on one score per pair and head, however wide the vectors behind that
-score were. Our count left it out, because it is few FLOPs. But an exponential is slow, and the
-scores have to be written to memory and read back. So time is more like $n^2 (a + b\,d)$, whose
+**On the right**, the prompt stays at 2,048 tokens, and $d$ grows as it does in real models: by more
+heads of the same width. Each head does the same work as the next, so the slope in $d$ is close to
+1. Those are the two halves of $O(n^2 d)$.
+
+**Predict again.** There is another way to double $d$: keep the number of heads, and make each twice
+as wide. The FLOPs double as before. Does the time?
+"""
+
+# %%
+wider = scaling.attention_against_head_width(config, plan.head_widths, length, patient)
+charts.wider_heads(wider, against_d)
+
+# %% [markdown]
+r"""
+It grows more slowly. The two matrix products grow with a head's width. The softmax does not: it
+works on one score per pair and head, however wide the vectors behind that score were. Our count
+left it out, because it is few FLOPs. But an exponential is slow, and the scores have to be written
+to memory and read back. So with a fixed number of heads, time is more like $n^2 (a + b\,d)$, whose
 slope in $d$ nears 1 only when $b\,d$ is much larger than $a$.
 
 ## Timing the whole model

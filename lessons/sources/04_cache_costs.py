@@ -26,6 +26,7 @@ from minitransformer.bench.timing import Timer, compilations
 from minitransformer.bench.workloads import Steps, random_model
 from minitransformer.course import charts
 from minitransformer.course.checking import check, solution
+from minitransformer.kernels.tuning import default_tuning
 from minitransformer.model import costs
 from minitransformer.model.shapes import SHAPES
 
@@ -204,8 +205,11 @@ bandwidth = roofline.memory_bandwidth(2**29, timer)
 print(f"{rate / 1e9:,.0f} GFLOP/s and {bandwidth / 1e9:,.0f} GB/s")
 print(f"in float32 the limits meet at about {4 / 2 * rate / bandwidth:.0f} tokens a step")
 
-steps = Steps(random_model(SHAPES["135M"]), capacity=256)
-timings = timer.compare({size: partial(steps.run, 0, size) for size in (1, 16, 64, 256)})
+# A prefill is padded up to one of a few sizes. These are such sizes, so all their work is real.
+chunks = default_tuning().chunk_sizes
+sizes = (1, chunks[0], chunks[len(chunks) // 2], chunks[-1])
+steps = Steps(random_model(SHAPES["135M"]), capacity=sizes[-1])
+timings = timer.compare({size: partial(steps.run, 0, size) for size in sizes})
 charts.two_limits(timings, SHAPES["135M"], rate, bandwidth)
 
 # %% [markdown]

@@ -35,6 +35,20 @@ def attention_growth(against_n: Sequence[Measurement], against_d: Sequence[Measu
     return Picture(figure, "Attention's time against n and against d, on log-log axes")
 
 
+def wider_heads(wider: Sequence[Measurement], more: Sequence[Measurement]) -> Picture:
+    figure, (axes,) = new_figure(1)
+    slopes = []
+    for points, label, fill in [(more, "more heads", ATTENTION), (wider, "wider heads", "white")]:
+        sizes = [size_of(point) for point in points]
+        plot_timings(axes, sizes, points, label=label, color=ATTENTION, marker="o", mfc=fill)
+        slopes.append(exponent_at_largest(sizes, [point.timing.median for point in points]))
+    log_axes(axes, [size_of(point) for point in more])
+    axes.set(xlabel="d (heads x head width)", ylabel="time (ms)")
+    axes.set_title(f"The slope is {slopes[0]:.2f} with more heads,\nand {slopes[1]:.2f} with wider")
+    axes.legend(frameon=False)
+    return Picture(figure, "Attention's time against d, for more heads and for wider heads")
+
+
 def model_growth(points: Sequence[Measurement], config: Config) -> Picture:
     figure, (times, slopes) = new_figure(2)
     slope = _growth(times, points, WHOLE_MODEL)
@@ -219,6 +233,8 @@ def _growth(axes: Axes, points: Sequence[Measurement], colour: str) -> float:
     label = f"FLOPs, scaled (slope {exponent_at_largest(sizes, flops.tolist()):.2f})"
     axes.plot(sizes, 1000 * seconds[-1] * flops / flops[-1], ":", color="black", label=label)
     for marker, (device, suite) in zip(cycle(_RECORDED_MARKERS), recorded("lesson_2").items()):
+        if points[0].series == "attention_d" and not suite.series("attention_head_width"):
+            continue  # such a record widened the heads in this series, where we add more
         theirs = [(size_of(p), 1000 * p.timing.median) for p in suite.series(points[0].series)]
         axes.plot(
             *np.array(theirs).T, f"{marker}--", color=REFERENCE, lw=0.8, label=f"recorded: {device}"

@@ -1,16 +1,21 @@
 """The package's programs, compiled by XLA's CUDA compiler for GPUs that are only described."""
 
+from dataclasses import replace
 from functools import cache
+from unittest.mock import Mock
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 from jax.experimental import topologies
 
 import minitransformer as mt
+from minitransformer.bench.plans import plan_for
 from minitransformer.engine.paged_step import Shape, padded_inputs, paged_step
 from minitransformer.kernels.tuning import ACCELERATOR
 from minitransformer.model import inference
+from minitransformer.store import pool
 from minitransformer.store.pages import Pages
 
 DESCRIPTION = """gpu_device_info {{
@@ -41,40 +46,73 @@ GPUS = {
 }
 
 
+SLOTS = 2**19  # in a cache or a pool: so many that nothing else is as large as one of its buffers
+CONTEXT = 4000
+
+
 @cache
 def gpu(name):
     description = DESCRIPTION.format(name=name, **GPUS[name])
-    topology = topologies.get_topology_desc(
-        name, "cuda", topology="1x1x1", target_config=description
-    )
+    try:
+        topology = topologies.get_topology_desc(
+            name, "cuda", topology="1x1x1", target_config=description
+        )
+    except Exception as error:
+        pytest.fail(f"Cannot run: XLA's CUDA compiler did not start: {error}", pytrace=False)
     return topology.devices[0]
 
 
-def on(device, arrays):
-    """Their shapes alone, as if on that device."""
-    placement = jax.sharding.SingleDeviceSharding(device)
+def bench_config(name):
+    """Two layers, which show the pattern, of what `bench` would choose on that GPU."""
+    memory = {"bytes_limit": 0.75 * GPUS[name]["memory"], "bytes_in_use": 0}
+    capability = gpu(name).compute_capability
+    device = Mock(platform="gpu", compute_capability=capability, memory_stats=lambda: memory)
+    return replace(plan_for(device, full=True).config, num_layers=2)
+
+
+def on(name, arrays):
+    """Their shapes alone, as if on that GPU."""
+    placement = jax.sharding.SingleDeviceSharding(gpu(name))
     return jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=placement), arrays
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placement), arrays
     )
 
 
-def model_and_cache(device, config, capacity):
+def model_and_cache(name, config):
     model = nnx.eval_shape(lambda: mt.Transformer(config, rngs=nnx.Rngs(0)))
-    return on(device, (model, jax.eval_shape(lambda: mt.KVCache.empty(config, capacity))))
+    return on(name, (model, jax.eval_shape(lambda: mt.KVCache.empty(config, SLOTS))))
 
 
-def dense(device, config, capacity, num_tokens, reading):
-    model, cache = model_and_cache(device, config, capacity)
-    tokens = np.zeros(num_tokens, np.int32)
-    return inference._forward_in_place.lower(model, tokens, num_tokens, cache, reading).compile()
+def dense(name, config, num_tokens, reading, step=inference._forward_in_place):
+    model, cache = model_and_cache(name, config)
+    return step.lower(model, np.zeros(num_tokens, np.int32), num_tokens, cache, reading).compile()
 
 
-def paged(device, config, capacity, rows, num_tokens, reading):
-    model, cache = model_and_cache(device, config, capacity)
-    size = ACCELERATOR.page_size
-    shape = Shape(rows, num_tokens, reading, size, capacity // size)
-    inputs, (weights, structure) = (
-        padded_inputs(shape, Pages(size, 0), [], []),
-        jax.tree.flatten(model),
-    )
+def paged(name, config, rows, num_tokens, reading):
+    model, cache = model_and_cache(name, config)
+    size, (weights, structure) = ACCELERATOR.page_size, jax.tree.flatten(model)
+    shape = Shape(rows, num_tokens, reading, size, config.context_length // size)
+    inputs = padded_inputs(shape, Pages(size, 0), [], [])
     return paged_step.lower(structure, weights, shape, inputs, (cache.keys, cache.values)).compile()
+
+
+def copy(name, config, read=pool._read, write=pool._write):
+    """What a copy to or from the store runs: a read of some slots, and a write of them."""
+    cache, slots = model_and_cache(name, config)[1], np.zeros(512, np.int32)
+    kv = cache.keys, cache.values
+    rows = on(name, jax.eval_shape(read, kv, slots))
+    return read.lower(kv, slots).compile(), write.lower(kv, slots, rows).compile()
+
+
+@cache
+def step(name, kind, tuning=ACCELERATOR):
+    config, chunk, batch = bench_config(name), tuning.chunk_sizes[-1], tuning.batch_sizes[-1]
+    prefill = tuning.prefill_reading(CONTEXT, config.dtype, config.head_width)
+    decode = tuning.decode_reading(CONTEXT)
+    return {
+        "prefill": lambda: dense(name, config, chunk, prefill),
+        "decode": lambda: dense(name, config, 1, decode),
+        "paged prefill": lambda: paged(name, config, 1, chunk, prefill),
+        "paged decode": lambda: paged(name, config, 1, 1, decode),
+        "batch": lambda: paged(name, config, batch, batch, tuning.decode_reading(batch * CONTEXT)),
+    }[kind]()
