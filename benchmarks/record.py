@@ -66,7 +66,7 @@ def record(
     finally:
         missing = [name for name in suites if name not in result.suites]
         if missing and result.suites:
-            advice = f"The finished suites are kept. To run the rest: --resume {unfinished}"
+            advice = f"Finished suites are kept. For the rest, run again with --resume {unfinished}"
             output.print(printable(advice), soft_wrap=True)
     if missing:
         raise ValueError(f"{' and '.join(missing)} stopped with an error, which is shown above")

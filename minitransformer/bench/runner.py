@@ -64,11 +64,12 @@ def run_suites(
         started, timer = time.perf_counter(), Timer(plan.rounds, progress=_progress(console))
         try:
             result.suites[name] = suites[name](model, plan, timer)
+            save(result, name, folder)
         except Exception:
             console.print(traceback.format_exc(), markup=False)
             failed.append(name)
+            result.suites.pop(name, None)
             continue
-        save(result, name, folder)
         console.print(Markdown(suite_markdown(name, result.suites[name])))
         console.print(f"{name} took {time.perf_counter() - started:.0f} s")
     return failed

@@ -136,6 +136,8 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Put a request in line, and return at once."""
+        if request.model.spans_processes:  # each would meet the caller's next call at another step
+            raise ValueError("a model that is spread over processes cannot run in the background")
         self.store.worker.post(partial(self._enqueue, request))
 
     def cancel(self, request: Request, reason: str = "the request was cancelled") -> None:
@@ -163,6 +165,10 @@ class Engine:
             for _ in range(min(count, len(queue))):
                 self._enqueue(queue.popleft())
 
+        def cancel_all() -> None:
+            for request in reversed(requests):
+                self._end(request, "its queue was cancelled")
+
         def replace(request: Request) -> None:
             ended.put(request)
             stored = self.store.index.peek(request.tokens, request.scope)
@@ -170,6 +176,8 @@ class Engine:
                 request.max_stored = 0  # later prompts have evicted it; do not evict them in turn
             if request.error is None:
                 start(1)
+            elif not isinstance(request.error, Cancelled):
+                self.store.worker.post(cancel_all)  # from here, so that no further step is taken
 
         for request in requests:
             request.on_end = partial(replace, request)
@@ -179,8 +187,7 @@ class Engine:
                 if (error := ended.get().error) is not None:
                     raise error
         except BaseException:
-            for request in reversed(requests):
-                self.cancel(request)
+            self.store.worker.post(cancel_all)
             raise
 
     def _pieces(self, request: Request) -> Generator[str, None, Reply]:

@@ -50,7 +50,7 @@ class Machine:
             )
         self.layout = model.kv_layout
         self.lockstep = None
-        if model.mesh is not None and model.mesh.is_multi_process:
+        if model.mesh is not None and model.spans_processes:
             self.lockstep = Lockstep(model.mesh, clock)
             clock = self.lockstep.clock
         self.pool = Pool(model.config, tuning.page_size, model.kv_placement)
@@ -70,9 +70,9 @@ class Machine:
         """Whether anyone is waiting for a token."""
         return any(request.num_new_tokens < request.wanted for request in self.requests())
 
-    def agreed(self, number: int) -> int:
-        """The least such number of any process that runs this model. It also sets their clocks."""
-        return number if self.lockstep is None else self.lockstep.least(number)
+    def agree_on_the_time(self) -> None:
+        if self.lockstep is not None:
+            self.lockstep.read_the_clock()
 
     def enqueue(self, request: Request, capacity: int) -> None:
         if self.lockstep is not None:
@@ -89,16 +89,15 @@ class Machine:
         self.pages.total = max(self.pages.total, share + room)
         self.pool.plan(first=room + FIRST_BYTES // self.pool.page_bytes, most=self.pages.total)
 
-    def step(self, waiting_tasks: int = 0) -> int:
-        """Returns how many tasks were waiting in every process."""
+    def step(self) -> None:
         with self._recovering():
-            waiting_tasks = self.agreed(waiting_tasks)
+            if self.lockstep is not None:
+                self.lockstep.count_a_step()
             self.reserve(0)  # in case the store has gone over its share
             try:
                 loop.step(self.scheduler, self._run)
             except _NotRun:
                 self.scheduler.remove_those_over()
-        return waiting_tasks
 
     def remove_those_over(self) -> None:
         with self._recovering():
@@ -109,7 +108,8 @@ class Machine:
         with self._recovering():
             missing_bytes = (self.pages.total - self.pool.num_pages) * self.pool.page_bytes
             placement = model.weights[0].sharding
-            free = self.agreed(min(map(free_bytes, placement.addressable_devices)))
+            free: float = min(map(free_bytes, placement.addressable_devices))
+            free = free if self.lockstep is None else min(self.lockstep.exchange(free))
             fits = missing_bytes <= placement.num_devices * free
             self.pool.cover(self.pages.total - 1 if fits else 0)
             self.runner.compile(model, batch_sizes, self._room)

@@ -132,13 +132,17 @@ class PrefixStore:
         pinned: list[Match] = []  # filled by the worker, so Ctrl-C cannot lose track of a pin
 
         def pin() -> int:
-            clock = self.worker.machine.store.clock if self.worker.machine else self.clock
+            clock = self.clock
+            if (machine := self.worker.machine) is not None:
+                machine.agree_on_the_time()
+                machine.store.expire()
+                clock = machine.store.clock
             pinned.append(self.index.match(ids, clock(), scope))
             self.index.pin(pinned[0])
             return len(pinned[0].handles)
 
         try:
-            yield self.ask(pin)
+            yield self.worker.call(pin)
         finally:
             self.worker.post(lambda: [self.index.unpin(match) for match in pinned])
 

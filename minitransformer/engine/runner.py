@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -74,7 +74,7 @@ class Runner:
         }
         # With no leases, every token is padding and nothing is written.
         steps = [(shape, self._inputs(model, shape, [], [])) for shape in sorted(shapes, key=str)]
-        with ThreadPoolExecutor(os.cpu_count()) as threads:  # one program keeps few cores busy
+        with ThreadPoolExecutor(os.cpu_count()) as threads:  # one compilation uses few cores
             lowered = (
                 paged_step.lower(model.structure, model.weights, *step, self.pool.kv)
                 for step in steps
@@ -92,9 +92,10 @@ class Runner:
         shape = self._prefill_shape(model.config, count, self.pages.needed_for(end))
         inputs = self._inputs(model, shape, [lease], [request.tokens[lease.length : end]])
         logits = self._start(model, shape, inputs)
+        last_chunk, self._last_chunk = self._last_chunk, None
         if end < len(request.tokens):
             # Wait, or chunks would pile up ahead of a cancellation.
-            jax.block_until_ready(self._last_chunk if self.tuning.runs_ahead else logits)
+            jax.block_until_ready(last_chunk if self.tuning.runs_ahead else logits)
             self._last_chunk = logits
             return None
         token = self._sample(logits, [(request.sampler, request.num_new_tokens)])
@@ -157,9 +158,9 @@ class Runner:
         inputs = padded_inputs(shape, self.pages, leases, new_tokens)
         if on_device is None and self.tuning.runs_ahead and shape.rows == shape.num_tokens:
             # Placed as sampled tokens are, so that one compiled program serves for both.
-            tokens: Any = inputs.step.tokens
+            tokens = np.asarray(inputs.step.tokens)
             on_device = jax.make_array_from_callback(
-                tokens.shape, model.everywhere, tokens.__getitem__
+                tokens.shape, model.everywhere, lambda part: tokens[part]
             )
         if on_device is None:
             return inputs

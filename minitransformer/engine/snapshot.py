@@ -31,6 +31,7 @@ class Snapshot:
             w if isinstance(w, jax.Array) else jax.device_put(w.copy()) for w in weights
         ]
         self.config, self.mesh = model.config, mesh_of(model)
+        self.spans_processes = not self.weights[0].is_fully_addressable
         self.identity = self.config, *map(id, self.weights)  # equal ones can share a batch
 
     @property

@@ -63,26 +63,24 @@ class Worker:
                 "this store already serves a model whose KV has another shape or dtype, "
                 "or is on other devices; give each a PrefixStore of its own"
             )
-        self.machine.agreed(0)  # on the time
+        self.machine.agree_on_the_time()  # every task that uses the pages starts here
         return self.machine
 
-    def step_if_wanted(self) -> int | None:
-        """For its own thread only. After a step, says how many tasks to run before the next."""
+    def step_if_wanted(self) -> bool:
+        """For its own thread only."""
         if self.machine is None or not self.machine.is_wanted:
-            return None
-        agreed = 0
+            return False
         with suppress(BaseException):  # the requests concerned have been given the error
-            agreed = self.machine.step(self._tasks.qsize())
-        # Several processes run only the tasks that had reached them all.
-        return agreed if self.machine.lockstep else self._tasks.qsize()
+            self.machine.step()
+        return True
 
 
 def _work(worker: "weakref.ref[Worker]", tasks: "SimpleQueue[Task | None]") -> None:
     atexit.register(at_exit := partial(_stop, tasks, threading.current_thread()))
-    ready = None
+    has_stepped = False
     while True:
         # After a step, run only the tasks that are there. Otherwise wait for one.
-        for _ in range(1 if ready is None else ready):
+        for _ in range(tasks.qsize() if has_stepped else 1):
             if (task := tasks.get()) is None:
                 atexit.unregister(at_exit)
                 return
@@ -90,7 +88,7 @@ def _work(worker: "weakref.ref[Worker]", tasks: "SimpleQueue[Task | None]") -> N
                 task()
             del task  # like `alive` below, it would keep the worker from being dropped
         alive = worker()
-        ready = None if alive is None else alive.step_if_wanted()
+        has_stepped = alive is not None and alive.step_if_wanted()
         del alive
 
 

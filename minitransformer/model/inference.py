@@ -48,7 +48,7 @@ def prefill(
     if attention is not None:
         return _forward(model, ids, len(ids), cache, all_logits=all_logits, attention=attention)
     tuning, config = tuning or default_tuning(), model.config
-    # Under jit or vmap there is no length to pad by, or the fused kernel cannot be batched.
+    # The fused kernel needs the length, which `jit` hides. It has not been tried under `vmap`.
     is_fusable = tuning.fused is not None and not is_traced([ids, cache, model])
     pad = jnp.pad if is_traced(ids) else np.pad
     pieces, largest, cached = [], tuning.chunk_sizes[-1], int(cache.length) if is_fusable else 0

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from minitransformer.model.cache import KVCache
 from minitransformer.model.checks import check_type
@@ -29,7 +29,9 @@ def shard(model: Transformer, mesh: Mesh) -> Transformer:
     check_type("model", model, Transformer)
     mesh, model = head_mesh(mesh, model.config), nnx.clone(model)
     for path, weight in parameters(model):
-        weight.set_value(jax.device_put(weight[...], placement(path, weight.shape, mesh)))
+        # Other processes' devices can be reached only from the host's memory.
+        numbers = np.asarray(weight[...]) if mesh.is_multi_process else weight[...]
+        weight.set_value(jax.device_put(numbers, placement(path, weight.shape, mesh)))
     return model
 
 
@@ -74,7 +76,7 @@ def mesh_of(model: Transformer) -> Mesh | None:
 def whole_everywhere(array: jax.Array) -> jax.Array:
     """Inside `jit`, give every device all of a result. A process can read only its own devices."""
     mesh = jax.typeof(array).sharding.mesh
-    if mesh.empty:
+    if set(mesh.axis_types) != {AxisType.Auto}:  # no mesh, or one that its user steers by hand
         return array
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
 

@@ -206,3 +206,20 @@ def test_a_write_preempts_running_requests_rather_than_store_less():
     while machine.is_wanted:
         machine.step()
     assert requests[1].reply().tokens == solo.generate(random_tokens(52, 2), 9).tokens
+
+
+def test_a_chunk_that_fails_on_the_device_does_not_fail_later_prompts(solo):
+    class Failed:
+        def block_until_ready(self):
+            raise MemoryError("no room")
+
+    machine = small_machine(solo, tuning=RUNS_AHEAD)
+    first = submit(machine, solo, random_tokens(50), 1)
+    machine.step()
+    machine.runner._last_chunk = Failed()  # a device reports an error only when it is waited for
+    with pytest.raises(MemoryError):
+        machine.step()
+    second = submit(machine, solo, random_tokens(50), 1)
+    while machine.is_wanted:
+        machine.step()
+    assert (type(first.error), second.error) == (MemoryError, None)

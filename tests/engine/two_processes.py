@@ -12,17 +12,16 @@ from dataclasses import asdict, replace
 import jax
 import pytest
 
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-is_second = jax.process_index() == 1
+import minitransformer as mt
+from minitransformer.kernels.tuning import ACCELERATOR
+from tests import oracle
+from tests.helpers import TOKEN_BYTES, Clock, assert_close, random_tokens, small_engine, small_model
+from tests.steps import watching
 
 
-def main(checkpoint):
-    import minitransformer as mt
-    from minitransformer.kernels.tuning import ACCELERATOR
-    from tests import oracle
-    from tests.helpers import TOKEN_BYTES, Clock, assert_close, random_tokens, small_engine
-    from tests.steps import watching
-
+def main(address, number, checkpoint):
+    jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
+    is_second = jax.process_index() == 1
     mesh, whole = jax.make_mesh((2,), ("heads",)), mt.load(checkpoint)
     model, prefix = mt.load(checkpoint, mesh=mesh), random_tokens(40)
     assert not model.blocks[0].key.weight[...].is_fully_addressable
@@ -34,24 +33,28 @@ def main(checkpoint):
     clock, seen = Clock(), {}
     tuning = replace(ACCELERATOR, chunk_sizes=(64,), batch_sizes=(4,), spans=(512,), key_tile=64)
     options = {"max_bytes": 100 * TOKEN_BYTES, "ttl": 10, "clock": clock, "tuning": tuning}
-    engine = small_engine(mt.shard(whole, mesh), capacity=128, **options)
+    engine = small_engine(mt.shard(small_model(), mesh), capacity=128, **options)
     engine.warm_up()
     with watching(engine) as steps:
         replies = engine.generate_many([[*prefix, n] for n in range(3)], 6)
         assert [reply.cached_tokens for reply in replies] == [0, 40, 40]
         for number, reply in enumerate(replies):
-            logits = oracle.run(whole, [*prefix, number, *reply.tokens[:-1]])[0][-6:]
+            logits = oracle.run(small_model(), [*prefix, number, *reply.tokens[:-1]])[0][-6:]
             assert_close(reply.logits, logits[0])
             assert reply.tokens == logits.argmax(axis=1).tolist()
         seen["with no seed"] = engine.generate(prefix, 8, temperature=2).tokens
 
-        running = engine.request([1, 2], 100)
-        engine.submit(running)
+        paused = engine.stream([1, 2], 100)
+        next(paused)
         time.sleep(0.1 * is_second)
-        seen["beside another"] = engine.generate(prefix, 5).tokens
-        engine.cancel(running)
+        seen["beside another"] = engine.generate(prefix, 40).tokens
+        paused.close()
 
-        for now, hit in [(5, 39), (20, 0)]:
+        for now, hit in [(5, 39), (20, 39), (40, 0)]:
+            if now == 20:  # by when it would have expired, had this not renewed it
+                clock.now = -12 if is_second else 12
+                with engine.store.hold(engine.model, prefix):
+                    pass
             clock.now = -now if is_second else now
             assert engine.generate(prefix, 1).cached_tokens == hit
         stream = engine.stream(random_tokens(90, seed=1), 9)  # which evicts the prefix
@@ -59,12 +62,16 @@ def main(checkpoint):
         stream.close()
         if not is_second:
             engine.store.stats()  # looking takes no part of the others
-        assert engine.store.peek(model, prefix) < 40
+        assert engine.store.peek(engine.model, prefix) < 40
 
-    engine.store.write(model, prefix, cache, namespace="written")
+    engine.store.write(engine.model, prefix, cache, namespace="written")
     assert engine.generate([*prefix, 0], 6, namespace="written").tokens == replies[0].tokens
     with pytest.raises(ValueError, match="made different requests"):
         engine.generate([int(is_second)], 1)
+    with pytest.raises(ValueError, match="cannot run in the background"):
+        engine.submit(engine.request(prefix, 1))
+    model = engine.model
+    assert engine.store.peek(model, prefix, namespace="written") == 40
     weight = model.blocks[0].key.weight
     weight[...] = weight[...].at[-1].add(1)  # only the second process holds this row
     assert engine.store.peek(model, prefix, namespace="written") == 0
@@ -73,4 +80,4 @@ def main(checkpoint):
     print(json.dumps(seen))
 
 
-main(sys.argv[3])
+main(*sys.argv[1:])
