@@ -125,15 +125,16 @@ charts.attention_growth(against_n, against_d)
 # %% [markdown]
 r"""
 A grey line is the same experiment on a device recorded in the repository. A faster device shifts
-a line down, but does not change where its slope is heading. Slopes are fitted to the three largest
-sizes, because at small ones the fixed cost of starting a computation flattens the line.
+a line down, but does not change where its slope is heading. Slopes in $n$ are fitted to the three
+largest sizes, because at small ones the fixed cost of starting a computation flattens the line.
 
 **On the left**, the slope in $n$ approaches 2 once the prompt is long enough to keep your device
 busy. Attention really is quadratic.
 
 **On the right**, the prompt stays at 2,048 tokens, and $d$ grows as it does in real models: by more
 heads of the same width. Each head does the same work as the next, so the slope in $d$ is close to
-1. Those are the two halves of $O(n^2 d)$.
+1. Those are the two halves of $O(n^2 d)$. (On a CPU the line may steepen a little where the scores
+no longer fit in the processor's cache.)
 
 **Predict again.** There is another way to double $d$: keep the number of heads, and make each twice
 as wide. The FLOPs double as before. Does the time?

@@ -44,7 +44,7 @@ def scaling_figure(suite: SuiteResult) -> Figure:
         axes.set(xlabel=f"{size} ({meaning})", ylabel="time (ms)")
         axes.set_ylim(bottom=axes.get_ylim()[0] / 2)  # room for the legend
         axes.set_title(
-            f"At the largest sizes, attention grows as "
+            f"Attention grows as "
             f"${size}^{{{found[f'attention_{size}_time_exponent']:.2f}}}$\n"
             f"and the model as ${size}^{{{found[f'model_{size}_time_exponent']:.2f}}}$"
         )

@@ -39,8 +39,8 @@ def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
         points = result.series(name)
         sizes = [size_of(point) for point in points]
         seconds, flops = [p.timing.median for p in points], [p.flops for p in points]
-        result.findings[f"{name}_time_exponent"] = exponent_at_largest(sizes, seconds)
-        result.findings[f"{name}_flops_exponent"] = exponent_at_largest(sizes, flops)
+        result.findings[f"{name}_time_exponent"] = growth(points, seconds)
+        result.findings[f"{name}_flops_exponent"] = growth(points, flops)
         if name == "model_n":
             result.findings["model_n_time_exponent_at_smallest"] = exponent(
                 sizes[:LARGEST], seconds[:LARGEST]
@@ -48,6 +48,17 @@ def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
             result.findings["crossover_tokens_by_time"] = fitted_crossover(sizes, seconds)
             result.findings["crossover_tokens_by_flops"] = costs.crossover(config)
     return result
+
+
+def growth(points: Sequence[Measurement], costs: Sequence[float]) -> float:
+    """The exponent of a series' costs in the size that it varies.
+
+    Attention against d is fitted to all its sizes. Its prompt is long enough to keep a device busy
+    at each, and a fit to a few would mostly measure where its scores outgrow a CPU's cache.
+    """
+    is_attention_in_d = points[0].series in ("attention_d", "attention_head_width")
+    fit = exponent if is_attention_in_d else exponent_at_largest
+    return fit([size_of(point) for point in points], costs)
 
 
 def size_of(point: Measurement) -> int:

@@ -27,7 +27,7 @@ def _scaling(suite: SuiteResult) -> Iterator[str]:
         return f"{2**exponent:.1f} times as long (an exponent of {exponent:.2f})"
 
     yield "Attention's work is n² · d, for n tokens and heads whose widths add up to d."
-    yield f"At the largest sizes, twice the tokens take {doubling('attention_n')},"
+    yield f"In long prompts, twice the tokens take {doubling('attention_n')},"
     yield f"and twice the heads {doubling('attention_d')}."
     yield f"Heads twice as wide take {doubling('attention_head_width')}:"
     yield "they have no more scores to put through the softmax."

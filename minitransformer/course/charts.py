@@ -12,9 +12,8 @@ from minitransformer.bench.figures import (
     plot_timings,
     prefix_figure,
 )
-from minitransformer.bench.fits import exponent_at_largest
 from minitransformer.bench.results import Measurement, SuiteResult
-from minitransformer.bench.scaling import size_of
+from minitransformer.bench.scaling import growth, size_of
 from minitransformer.bench.timing import Timing
 from minitransformer.colours import ATTENTION, COMPUTED, REFERENCE, REUSED, WHOLE_MODEL
 from minitransformer.course.notebook import Picture, recorded
@@ -30,7 +29,7 @@ def attention_growth(against_n: Sequence[Measurement], against_d: Sequence[Measu
     figure, panels = new_figure(2)
     labels = ("n (prompt tokens)", "d (heads x head width)")
     for axes, points, label in zip(panels, (against_n, against_d), labels, strict=True):
-        slope = _growth(axes, points, ATTENTION)
+        slope = _draw_series(axes, points, ATTENTION)
         axes.set(xlabel=label, title=f"Attention's time has slope {slope:.2f} in {label[0]}")
     return Picture(figure, "Attention's time against n and against d, on log-log axes")
 
@@ -41,7 +40,7 @@ def wider_heads(wider: Sequence[Measurement], more: Sequence[Measurement]) -> Pi
     for points, label, fill in [(more, "more heads", ATTENTION), (wider, "wider heads", "white")]:
         sizes = [size_of(point) for point in points]
         plot_timings(axes, sizes, points, label=label, color=ATTENTION, marker="o", mfc=fill)
-        slopes.append(exponent_at_largest(sizes, [point.timing.median for point in points]))
+        slopes.append(growth(points, [point.timing.median for point in points]))
     log_axes(axes, [size_of(point) for point in more])
     axes.set(xlabel="d (heads x head width)", ylabel="time (ms)")
     axes.set_title(f"The slope is {slopes[0]:.2f} with more heads,\nand {slopes[1]:.2f} with wider")
@@ -51,7 +50,7 @@ def wider_heads(wider: Sequence[Measurement], more: Sequence[Measurement]) -> Pi
 
 def model_growth(points: Sequence[Measurement], config: Config) -> Picture:
     figure, (times, slopes) = new_figure(2)
-    slope = _growth(times, points, WHOLE_MODEL)
+    slope = _draw_series(times, points, WHOLE_MODEL)
     times.set(
         xlabel="n (prompt tokens)",
         title=f"The whole model: slope {slope:.2f} over the last three n",
@@ -225,12 +224,12 @@ def logit_errors(
     return Picture(figure, "Logit error by split on a log axis, for correct code and planted bugs")
 
 
-def _growth(axes: Axes, points: Sequence[Measurement], colour: str) -> float:
+def _draw_series(axes: Axes, points: Sequence[Measurement], colour: str) -> float:
     """Draw one series beside its FLOPs and the recorded devices, and return its fitted slope."""
     sizes, seconds = [size_of(p) for p in points], [p.timing.median for p in points]
     plot_timings(axes, sizes, points, color=colour, marker="o", label="your device")
     flops = np.array([p.flops for p in points], float)
-    label = f"FLOPs, scaled (slope {exponent_at_largest(sizes, flops.tolist()):.2f})"
+    label = f"FLOPs, scaled (slope {growth(points, flops.tolist()):.2f})"
     axes.plot(sizes, 1000 * seconds[-1] * flops / flops[-1], ":", color="black", label=label)
     for marker, (device, suite) in zip(cycle(_RECORDED_MARKERS), recorded("lesson_2").items()):
         if points[0].series == "attention_d" and not suite.series("attention_head_width"):
@@ -242,7 +241,7 @@ def _growth(axes: Axes, points: Sequence[Measurement], colour: str) -> float:
     log_axes(axes, sizes)
     axes.set_ylabel("time (ms)")
     axes.legend(frameon=False, fontsize="small")
-    return exponent_at_largest(sizes, seconds)
+    return growth(points, seconds)
 
 
 def _local_slopes(

@@ -222,6 +222,13 @@ def test_recorded_results_open():
         assert set(runner.SUITES) <= set(result.suites)
 
 
+@pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.parent.name)
+def test_the_records_show_both_halves_of_n_squared_d(path):
+    findings = read_result(path).suites["scaling"].findings
+    assert 1.8 <= findings["attention_n_time_exponent"] <= 2.2
+    assert 0.85 <= findings["attention_d_time_exponent"] <= 1.15
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [({"version": 2}, "version 2"), ({"version": 1}, "lacks 'suites'"), ([], "cannot read")],
