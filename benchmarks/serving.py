@@ -20,7 +20,7 @@ import typer
 import minitransformer as mt
 from minitransformer import survey
 from minitransformer.cli.terminal import run_command
-from minitransformer.providers.fields import Json
+from minitransformer.providers.raw import Json
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
 MARKER = {"cache_control": {"type": "ephemeral"}}

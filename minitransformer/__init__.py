@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from minitransformer.model.transformer import Transformer as Transformer
     from minitransformer.store.block_hash import BlockHashIndex as BlockHashIndex
     from minitransformer.store.radix import RadixIndex as RadixIndex
+    from minitransformer.traffic.recording import async_recording_client as async_recording_client
+    from minitransformer.traffic.recording import recording_client as recording_client
     from minitransformer.traffic.template import PromptTemplate as PromptTemplate
 
 __version__ = "0.1.0"
@@ -35,12 +37,14 @@ _MODULE_OF = {
     "RadixIndex": "store.radix",
     "Reply": "engine.reply",
     "Transformer": "model.transformer",
+    "async_recording_client": "traffic.recording",
     "decode": "model.inference",
     "empty_cache": "model.sharding",
     "forward": "model.inference",
     "load": "checkpoints.loading",
     "load_tokenizer": "checkpoints.loading",
     "prefill": "model.inference",
+    "recording_client": "traffic.recording",
     "shard": "model.sharding",
 }
 __all__ = list(_MODULE_OF)

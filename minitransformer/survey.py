@@ -1,6 +1,6 @@
 """The running example: tools, instructions and a survey. The people are made up."""
 
-from minitransformer.providers.fields import Json
+from minitransformer.providers.raw import Json
 from minitransformer.traffic.template import PromptTemplate
 
 INSTRUCTIONS = """\

@@ -9,9 +9,11 @@ import openai
 import minitransformer as mt
 from minitransformer.providers import anthropic as anthropic_format
 from minitransformer.providers import openai as openai_format
+from minitransformer.providers import responses as responses_format
 from minitransformer.providers import rules
 from minitransformer.providers.ledger import Ledger
 from minitransformer.providers.models import rules_for
+from minitransformer.providers.reported import Counts
 from minitransformer.server.layout import Layouter
 from minitransformer.server.running import LocalServer
 from tests.helpers import Clock, small_engine, small_model
@@ -48,7 +50,13 @@ def gpt(model, *messages, **options):
     return {"model": model, "max_completion_tokens": 2, "messages": list(messages), **options}
 
 
+def response_to(model, turns, **options):
+    return {"model": model, "max_output_tokens": 2, "input": turns, **options}
+
+
 def format_of(body):
+    if "input" in body:
+        return responses_format
     return openai_format if "max_completion_tokens" in body else anthropic_format
 
 
@@ -101,13 +109,15 @@ class Sdks:
         self.openai = openai.OpenAI(base_url=f"{server.url}/v1", **options)
 
     def create(self, body, workspace="", **options):
-        if format_of(body) is openai_format:
+        if format_of(body) is not anthropic_format:
             headers = {"OpenAI-Project": workspace} if workspace else {}
-            return self.openai.chat.completions.create(**body, extra_headers=headers, **options)
+            api = self.openai.responses if "input" in body else self.openai.chat.completions
+            return api.create(**body, extra_headers=headers, **options)
         headers = {"anthropic-workspace-id": workspace} if workspace else {}
         return self.anthropic.messages.create(**body, extra_headers=headers, **options)
 
     def send(self, body, workspace=""):
         usage = self.create(body, workspace).usage.model_dump()
-        prompt = format_of(body).parse(body, rules_for(body["model"].replace("tiny", "gpt-5.6")))
-        return format_of(body).read_usage(usage, prompt)
+        return Counts(**usage).usage(
+            rules_for(body["model"].replace("tiny", "gpt-5.6")).lifetimes[0]
+        )

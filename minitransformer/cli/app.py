@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import minitransformer as mt
-from minitransformer.cli.terminal import print_stream, run_command
+from minitransformer.cli.terminal import notice, print_stream, run_command
 from minitransformer.devices import share_the_gpu
 
 app = typer.Typer(
@@ -54,12 +54,13 @@ def generate(
     capacity: Capacity = None,
     dtype: Dtype = "float32",
 ) -> None:
-    """Continue a text, with no chat template. The time shown includes compiling."""
+    """Continue a text, with no chat template."""
     from minitransformer.checkpoints.tokenizer import MAX_CHARACTERS
     from minitransformer.cli.loading import load_engine
 
     text = _standard_input().read(MAX_CHARACTERS + 1) if prompt == "-" else prompt
-    stream = load_engine(model, capacity=capacity, dtype=dtype).stream(
+    engine = load_engine(model, capacity=capacity, dtype=dtype)
+    stream = engine.stream(
         text,
         max_new_tokens,
         temperature=temperature,
@@ -68,7 +69,11 @@ def generate(
         seed=seed,
         stop=stop or (),
     )
-    print_stream(stream)
+    reply = print_stream(stream, first_token_note=", compiling included")
+    if not reply.text.strip() and engine.tokenizer.chat_template is not None:
+        notice(
+            "The model added nothing: this command only continues a text. To ask it, use `chat`."
+        )
 
 
 @app.command()
@@ -154,6 +159,9 @@ def replay(
         Path | None, typer.Option(help="Where to draw. Default: a new file, if there are several.")
     ] = None,
     tokens_per_id: Annotated[int, typer.Option(help="The size of a trace's blocks.")] = 512,
+    time_unit: Annotated[
+        str | None, typer.Option(help="Of a trace's timestamps: ms, as in Mooncake's, or s.")
+    ] = None,
     requests: Annotated[int, typer.Option(help="The length of a built-in workload.")] = 1000,
     seed: Annotated[int, typer.Option(help="Of a built-in workload.")] = 0,
 ) -> None:
@@ -161,7 +169,7 @@ def replay(
     from minitransformer.cli.replay import load_trace, model_config, run_replay
 
     config = model_config(model, dtype)
-    traffic = load_trace(trace, tokens_per_id, requests, seed)
+    traffic = load_trace(trace, tokens_per_id, requests, seed, time_unit)
     run_replay(traffic, capacity or ["none"], ttl or ["none"], index, model, config, as_json, plot)
 
 
@@ -192,13 +200,18 @@ Price = Annotated[
 
 @app.command()
 def cost(
-    prefix: Annotated[int, typer.Option(help="Tokens that every request starts with.")],
+    prefix: Annotated[str, typer.Option(help="Tokens that every request starts with, as 8k.")],
     model: Annotated[
         list[str] | None, typer.Option(help="Repeat it to compare. Default: claude-sonnet-4-6.")
     ] = None,
-    fresh: Annotated[int, typer.Option(help="Tokens of each prompt that are its own.")] = 0,
-    output: Annotated[int, typer.Option(help="Tokens in each reply.")] = 0,
-    requests: Annotated[int, typer.Option(help="How many there are.")] = 1000,
+    fresh: Annotated[str, typer.Option(help="Tokens of each prompt that are its own.")] = "0",
+    output: Annotated[str, typer.Option(help="Tokens in each reply.")] = "0",
+    grow: Annotated[
+        str, typer.Option(help="Make it one conversation, which gains so many tokens each turn.")
+    ] = "0",
+    requests: Annotated[
+        str | None, typer.Option(help="How many there are. Default: 1,000, or 20 with --grow.")
+    ] = None,
     hit_rate: Annotated[float | None, typer.Option(help="The share that hit, as 0.95.")] = None,
     every: Annotated[str | None, typer.Option(help="Or the time between them, as 20m.")] = None,
     gaps: Annotated[str, typer.Option(help="fixed, random, or bursts.")] = "fixed",
@@ -216,15 +229,16 @@ def cost(
     """Price some traffic with no caching, with each lifetime, and with a keep-alive."""
     from minitransformer.cli.cost import run_cost
     from minitransformer.traffic.calculator import Pattern
-    from minitransformer.traffic.units import parse_seconds
+    from minitransformer.traffic.units import parse_seconds, parse_tokens
 
     if burst is not None and gaps == "random":
         raise ValueError("--burst goes with --gaps bursts, not random")
     pattern = Pattern(
-        prefix=prefix,
-        fresh=fresh,
-        output=output,
-        requests=requests,
+        prefix=parse_tokens(prefix),
+        fresh=parse_tokens(fresh),
+        output=parse_tokens(output),
+        growth=parse_tokens(grow),
+        requests=parse_tokens(requests or ("20" if parse_tokens(grow) else "1000")),
         hit_rate=hit_rate,
         every=None if every is None else parse_seconds(every),
         gaps=gaps if burst is None else "bursts",
@@ -247,11 +261,17 @@ def explain(
     min_read_share: Annotated[
         float | None, typer.Option(help="Exit with 1 if less of the prompt tokens were read.")
     ] = None,
+    alias: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="NAME=MODEL, for a name of your own, such as a deployment's. Repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Replay a log of Anthropic or OpenAI requests, and say why they missed the cache."""
     from minitransformer.cli.explain import run_explain
 
-    run_explain(log, as_json, min_read_share)
+    run_explain(log, as_json, min_read_share, alias or [])
 
 
 def _standard_input() -> io.TextIOWrapper:

@@ -2,7 +2,7 @@
 
 from typing import Any, TextIO
 
-from minitransformer.cli.terminal import notice, notices, print_stream
+from minitransformer.cli.terminal import notice, notices, print_stream, printable
 from minitransformer.engine.engine import Engine
 
 
@@ -31,6 +31,8 @@ def run_chat(engine: Engine, system: str | None, lines: TextIO, **options: Any) 
                 raise
             notice(f"error: {error}", style="red")  # the conversation so far is kept
             continue
+        if not lines.isatty():  # nobody typed it, so it is not on the screen to part the replies
+            print("\n" * (len(messages) > 2) + f"> {printable(line.strip())}")
         history = [*messages, {"role": "assistant", "content": print_stream(stream).text}]
 
 

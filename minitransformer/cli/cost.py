@@ -5,9 +5,9 @@ from decimal import Decimal
 
 from minitransformer.cli.terminal import new_table, output, printable
 from minitransformer.model.checks import check_number
-from minitransformer.providers.fields import Json
 from minitransformer.providers.models import AS_OF
 from minitransformer.providers.prices import SOURCE
+from minitransformer.providers.raw import Json
 from minitransformer.traffic.calculator import Pattern, Quote, quote, quote_own_prices
 from minitransformer.traffic.units import counted, show_dollars, show_seconds
 
@@ -47,6 +47,7 @@ def _describe(pattern: Pattern) -> str:
         how = {"fixed": "one", "random": "on average one", "bursts": f"{pattern.burst:,} at a time"}
         timing = f"{how[pattern.gaps]} every {show_seconds(pattern.every)}"
     sizes = f"{pattern.prefix:,} shared + {pattern.fresh:,} fresh tokens in, {pattern.output:,} out"
+    sizes += f"; the shared part grows by {pattern.growth:,} each time" if pattern.growth else ""
     return f"{counted(pattern.requests, 'request')}, {timing}: {sizes}"
 
 
@@ -89,7 +90,7 @@ def _print_quote(quote: Quote, pattern: Pattern) -> None:
     output.print(table)
     if not quote.cacheable:
         output.print(f"Nothing is cached: the minimum is {quote.rules.minimum:,} tokens.")
-    elif quote.cacheable < pattern.prefix:
+    elif quote.cacheable < pattern.prefix and not pattern.growth:
         output.print(f"Hits come in steps of {quote.rules.step:,}: {quote.cacheable:,} are cached.")
     if pattern.every is None:
         output.print("Each lifetime has the hit rate that you gave. To compare them, give --every.")

@@ -18,12 +18,14 @@ from minitransformer.traffic.workloads import WORKLOADS, workload
 NO_LIMIT = ("unlimited", "none")
 
 
-def load_trace(source: str, tokens_per_id: int, requests: int, seed: int) -> Trace:
+def load_trace(
+    source: str, tokens_per_id: int, requests: int, seed: int, time_unit: str | None
+) -> Trace:
     if source in WORKLOADS and not os.path.isfile(source):
         return workload(source, requests, seed)
     if source != "-" and not os.path.exists(source):
         raise ValueError(f"{source} is neither a file nor a workload: {', '.join(WORKLOADS)}")
-    return read_trace(source, tokens_per_id)
+    return read_trace(source, tokens_per_id, time_unit)
 
 
 def model_config(name: str, dtype: str) -> Config:
@@ -48,6 +50,11 @@ def run_replay(
         raise ValueError(f"--plot must be a .png, .svg or .pdf in a folder that exists, not {plot}")
     sizes = [None if text in NO_LIMIT else parse_tokens(text) for text in capacities]
     lifetimes = [None if text in NO_LIMIT else parse_seconds(text) for text in ttls]
+    if trace.is_unit_in_doubt and any(each is not None for each in lifetimes):
+        raise ValueError(
+            "this trace's times look like seconds, where Mooncake's are whole milliseconds, and "
+            "the hit rate under a TTL depends on it: give --time-unit s, or --time-unit ms"
+        )
     outcomes = [replay(trace, size, ttl, index) for ttl, size in product(lifetimes, sizes)]
     name, bytes_per_token = f"{model} in {config.dtype}", config.kv_bytes_per_token
     if as_json:

@@ -46,7 +46,7 @@ def run_command(app: typer.Typer, name: str) -> None:
         sys.exit(2)
 
 
-def print_stream(stream: "Stream") -> "Reply":
+def print_stream(stream: "Stream", first_token_note: str = "") -> "Reply":
     """Print the reply as it comes, and its counts on standard error."""
     for piece in stream:
         sys.stdout.write(printable(piece))
@@ -55,7 +55,7 @@ def print_stream(stream: "Stream") -> "Reply":
     reply = stream.reply
     notice(
         f"[prompt: {reply.cached_tokens:,} cached + {reply.computed_tokens:,} new tokens; "
-        f"first token in {reply.time_to_first_token * 1000:,.0f} ms; "
+        f"first token in {reply.time_to_first_token * 1000:,.0f} ms{first_token_note}; "
         f"reply: {len(reply.tokens):,} tokens, stopped by {reply.stop_reason}]"
     )
     return reply

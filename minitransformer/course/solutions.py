@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 import minitransformer as mt
 from minitransformer import survey
-from minitransformer.providers.fields import Json
+from minitransformer.providers.raw import Json
 
 
 def causal_attention(

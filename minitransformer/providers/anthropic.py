@@ -1,102 +1,209 @@
 """Anthropic's Messages API: its request as a Prompt, and its way of writing usage."""
 
+import json
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Annotated, Any, Literal
 
-from minitransformer.providers.fields import (
-    REQUIRED,
-    Json,
-    as_text,
-    choice,
-    count,
-    field,
-    objects,
-    path_of,
-)
+from pydantic import Field, field_validator
+
 from minitransformer.providers.models import HOUR, MINUTES_5, Rules
-from minitransformer.providers.prompt import Block, Prompt
+from minitransformer.providers.prompt import Block, Prompt, Setting
+from minitransformer.providers.raw import Json, as_text, objects_in
 from minitransformer.providers.usage import Usage
+from minitransformer.providers.validation import Wire, validated
 
-MOST_MARKERS = 4
+MARKER, MOST_MARKERS = "cache_control", 4
 LIFETIMES = {"5m": MINUTES_5, "1h": HOUR}
-_ROLES = {role: role for role in ("user", "assistant", "system")}
-_UNMARKABLE = ("thinking", "redacted_thinking")
+THINKING = ("thinking", "redacted_thinking")
+_BILLING_HEADER = "x-anthropic-billing-header:"
+
+
+class Marker(Wire):
+    type: Literal["ephemeral"]
+    ttl: Literal["5m", "1h"] | None = None
+
+
+class Markable(Wire):
+    cache_control: Marker | None = None
+    cacheControl: Any = None
+
+    @field_validator("cacheControl")
+    @classmethod
+    def _is_misspelt(cls, value: Any) -> None:
+        raise ValueError("the API's name for it is cache_control")
+
+    @property
+    def marker(self) -> int | None:
+        return None if self.cache_control is None else LIFETIMES[self.cache_control.ttl or "5m"]
+
+
+class Part(Markable):
+    type: str
+    text: str | None = None
+
+    @property
+    def fields(self) -> Json:
+        return {"type": self.type, "text": self.text, **self.rest}
+
+
+class _Result(Wire):
+    content: str | list[Part] | None = None
+
+
+class _Message(Markable):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Part]
+    output_config: Json | None = None
+
+
+class Options(Markable):
+    """What stands beside Claude's prompt, in whichever format it is sent."""
+
+    model: str
+    tools: list[Markable] | None = None
+    tool_choice: Json | str | None = None
+    thinking: Json | None = None
+    output_config: Json | None = None
+    speed: str | None = None
+    mcp_servers: list[Json] | None = None
+
+
+class _Request(Options):
+    tool_choice: Json | None = None
+    system: str | list[Part] | None = None
+    messages: Annotated[list[_Message], Field(min_length=1)]
 
 
 def parse(body: Json, rules: Rules) -> Prompt:
     """Raises ValueError for what the API would answer with a 400."""
-    blocks = [
-        Block(path, "tools", "system", "tool", as_text(tool, "cache_control"), _marker(tool, path))
-        for path, tool in objects(body, "tools")
-    ]
-    if body.get("system"):
-        blocks += _content(body, "system", "", "system", "system")
-    field(body, "system", str, list, default=None)
-    if not field(body, "messages", list):
-        raise ValueError("messages: at least one is required")
-    for path, message in objects(body, "messages"):
-        role = choice(message, "role", _ROLES, path, REQUIRED)
-        if message.get("cache_control"):
+    request = validated(_Request, body)
+    blocks = list(_content(request.system or [], "system", "system", "system"))
+    if odd := [block for block in blocks if block.kind != "text"]:
+        raise ValueError(f"{odd[0].path}.type: must be text")
+    for number, message in enumerate(request.messages):
+        path = f"messages[{number}]"
+        if message.cache_control:
             raise ValueError(f"{path}.cache_control: it goes on a content block, not on a message")
-        if not (content := list(_content(message, "content", path, "messages", role))):
+        if message.role == "system" and message.output_config:  # it applies from here on
+            blocks.append(
+                Block(path, "messages", "system", "label", as_text(message.output_config))
+            )
+            if not message.content:
+                continue
+        if message.content == []:
             raise ValueError(f"{path}.content: must not be empty")
-        blocks += content
-
-    automatic = _marker(body, "")
-    if automatic is not None:
-        _mark_the_last(blocks, automatic)
-    _check_markers(blocks)
-    settings = {
-        "tool_choice": as_text(field(body, "tool_choice", dict, default={"type": "auto"})),
-        "thinking": as_text(field(body, "thinking", dict, default={"type": "disabled"})),
-        "images": str(any(block.kind == "image" for block in blocks)),
-    }
-    return Prompt(field(body, "model", str), rules, blocks, automatic, settings)
+        blocks += _content(message.content, f"{path}.content", "messages", message.role)
+    return prompt_of(request, rules, blocks)
 
 
-def _content(parent: Json, name: str, at: str, section: str, role: str) -> Iterator[Block]:
+def _content(content: str | list[Part], path: str, section: str, role: str) -> Iterator[Block]:
     """A string is the same as one text block."""
-    if isinstance(text := field(parent, name, str, list, at=at), str):
-        yield Block(path_of(name, at), section, role, "text", text)
-        return
-    for path, item in objects(parent, name, at):
-        kind, marker = field(item, "type", str, at=path), _marker(item, path)
-        if kind == "text":
-            block = Block(f"{path}.text", section, role, kind, field(item, "text", str, at=path))
-        elif section == "system":
-            raise ValueError(f"{path}.type: must be text")
-        else:
-            if kind == "tool_result":
-                item, marker = _plain_result(item, path, marker)
-            block = Block(path, section, role, kind, as_text(item, "cache_control"))
-        if marker is not None and not can_be_marked(block):
+    if isinstance(content, str):
+        yield Block(path, section, role, "text", content)
+    else:
+        for number, part in enumerate(content):
+            yield block_of(part, f"{path}[{number}]", section, role)
+
+
+def block_of(part: Part, path: str, section: str, role: str) -> Block:
+    if part.type == "text":
+        if part.text is None:
+            raise ValueError(f"{path}.text: required")
+        return Block(f"{path}.text", section, role, "text", part.text, part.marker)
+    fields, marker = part.fields, part.marker
+    if part.type == "tool_result":  # one form for it. A marker on one of its parts marks the whole
+        parts = validated(_Result, fields, path).content
+        parts = [Part(type="text", text=parts)] if isinstance(parts, str) else parts or []
+        marker = marker or next(filter(None, (each.marker for each in parts)), None)
+        fields["content"] = [json.loads(as_text(each.fields)) for each in parts]
+    return Block(path, section, role, part.type, as_text(fields), marker)
+
+
+def prompt_of(request: Options, rules: Rules, blocks: list[Block]) -> Prompt:
+    """From the blocks of the system text and the messages, as they were sent."""
+    for block in blocks:
+        if block.marker and not can_be_marked(block):
+            path = block.path.removesuffix(".text")
             raise ValueError(f"{path}: cache_control cannot be set on thinking or on empty text")
-        yield block if marker is None else block._replace(marker=marker)
+    if (
+        len(blocks) > 1
+        and blocks[0].section == "system"
+        and blocks[0].text.startswith(_BILLING_HEADER)
+    ):
+        blocks = blocks[1:]
+    if rules.drops_thinking:  # a turn begins with the user's words, and not with a tool's result
+        turn = max((n for n, block in enumerate(blocks) if _is_said(block)), default=0)
+        blocks = [b for n, b in enumerate(blocks) if n > turn or b.kind not in THINKING]
+    servers = [  # each stands for its tools, which the provider fetches
+        Block(
+            f"mcp_servers[{n}]",
+            "tools",
+            "system",
+            "tool",
+            as_text({"type": "mcp", "name": each.get("name")}),
+        )
+        for n, each in enumerate(request.mcp_servers or [])
+    ]
+    blocks = _with_tools(request.tools or [], servers + blocks)
+    if request.marker:
+        _mark_the_last(blocks, request.marker)
+    _check_markers(blocks)
+    return Prompt(request.model, rules, blocks, request.marker, _settings(request, blocks))
 
 
-def _plain_result(result: Json, at: str, marker: int | None) -> tuple[Json, int | None]:
-    """One form for a tool's result. A marker on one of its parts is taken to mark the whole."""
-    if isinstance(text := field(result, "content", str, list, at=at, default=[]), str):
-        return result | {"content": [{"text": text, "type": "text"}]}, marker
-    parts = []
-    for path, part in objects(result, "content", at):
-        marker = marker or _marker(part, path)
-        parts.append({name: part[name] for name in sorted(part) if name != "cache_control"})
-    return result | {"content": parts}, marker
+def _is_said(block: Block) -> bool:
+    return block.role == "user" and block.kind != "tool_result"
 
 
-def _marker(item: Json, at: str) -> int | None:
-    if "cacheControl" in item:
-        raise ValueError(f"{path_of('cacheControl', at)}: the API's name for it is cache_control")
-    if item.get("cache_control") is None:
-        return None
-    control, at = field(item, "cache_control", dict, at=at), path_of("cache_control", at)
-    choice(control, "type", {"ephemeral": None}, at, REQUIRED)
-    return choice(control, "ttl", LIFETIMES, at, "5m")
+def _with_tools(tools: list[Markable], blocks: list[Block]) -> list[Block]:
+    """Tools come first. But a deferred one is put in only where a `tool_reference` loads it."""
+    laid_out, deferred = [], {}
+    for number, tool in enumerate(tools):
+        block = Block(
+            f"tools[{number}]", "tools", "system", "tool", as_text(tool.rest), tool.marker
+        )
+        if not tool.rest.get("defer_loading"):
+            laid_out.append(block)
+        elif tool.marker:
+            raise ValueError(f"{block.path}: cache_control cannot be set on a deferred tool")
+        else:
+            deferred[str(tool.rest.get("name"))] = block
+    for block in blocks:
+        for each in _inner(block, "tool_reference") if deferred else ():
+            if loaded := deferred.pop(str(each.get("tool_name", each.get("name"))), None):
+                laid_out.append(loaded._replace(section=block.section, role=block.role))
+        laid_out.append(block)
+    return laid_out
+
+
+def _inner(block: Block, *kinds: str) -> list[Json]:
+    """The block itself or any of its parts, if they are of these kinds."""
+    if block.kind in ("text", "tool", "tool_use") or not any(k in block.text for k in kinds):
+        return []
+    return [each for each in objects_in(json.loads(block.text)) if each.get("type") in kinds]
+
+
+def _settings(request: Options, blocks: list[Block]) -> dict[str, Setting]:
+    sources = (each for block in blocks for each in _inner(block, "document", "search_result"))
+    cites = any(each.get("citations") == {"enabled": True} for each in sources)
+    choice = request.tool_choice or "auto"
+    return {
+        "speed": Setting("system", request.speed or "standard"),
+        "citations": Setting("system", str(cites)),
+        "tool_choice": Setting(
+            "messages", as_text({"type": choice} if isinstance(choice, str) else choice)
+        ),
+        "thinking": Setting("messages", as_text(request.thinking or {"type": "disabled"})),
+        "output_config.effort": Setting(
+            "messages", str((request.output_config or {}).get("effort") or "high")
+        ),
+        "images": Setting("messages", str(any(_inner(b, "image", "image_url") for b in blocks))),
+    }
 
 
 def can_be_marked(block: Block) -> bool:
-    return block.kind not in _UNMARKABLE and block.text != ""
+    return block.kind not in (*THINKING, "label") and block.text != ""
 
 
 def _mark_the_last(blocks: list[Block], lifetime: int) -> None:
@@ -135,21 +242,3 @@ def usage_json(usage: Usage) -> Json:
         },
         "output_tokens": usage.output,
     }
-
-
-def read_usage(usage: Json, prompt: Prompt) -> Usage:
-    written = count(usage, "cache_creation_input_tokens")
-    split = field(usage, "cache_creation", dict, at="usage", default=None)
-    if split is not None:
-        hour = count(split, "ephemeral_1h_input_tokens")
-        written = written or hour + count(split, "ephemeral_5m_input_tokens")
-    else:  # older responses do not say, but the request may
-        hour = written if {block.marker for block in prompt.blocks} - {None} == {HOUR} else 0
-    if hour > written:
-        raise ValueError("usage.cache_creation: it is more than cache_creation_input_tokens")
-    return Usage(
-        count(usage, "cache_read_input_tokens"),
-        {HOUR: hour, MINUTES_5: written - hour},
-        count(usage, "input_tokens", REQUIRED),
-        count(usage, "output_tokens"),
-    )

@@ -1,15 +1,22 @@
-"""Anthropic's `cache_miss_reason`: how a request differs from an earlier one that it names."""
+"""The providers' own diagnostics: how a request differs from an earlier one that it names."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 
-from minitransformer.providers.fields import Json
 from minitransformer.providers.models import HOUR
 from minitransformer.providers.prompt import Layout, Prompt
+from minitransformer.providers.raw import Json
 from minitransformer.providers.rules import block_names
 from minitransformer.store.comparing import shared_length
 
 MOST_REMEMBERED = 1000
+_OPENAI_REASONS = {
+    "prompt_cache_key": "prompt_cache_key_changed",
+    "text.format": "text_format_changed",
+    "reasoning.effort": "reasoning_effort_changed",
+    "text.verbosity": "verbosity_changed",
+    "parallel_tool_calls": "tools_changed",
+}
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,7 @@ class Fingerprint:
     """Hashes and counts, with none of the text."""
 
     model: str
-    settings: int
+    settings: dict[str, int]
     names: list[bytes]
     sections: list[str]
     starts: list[int]  # the tokens before each block, and after the last
@@ -26,28 +33,53 @@ class Fingerprint:
 def fingerprint(prompt: Prompt, layout: Layout) -> Fingerprint:
     return Fingerprint(
         prompt.model,
-        hash(tuple(prompt.settings.values())),
+        {name: hash(value) for name, value in prompt.settings.items()},
         block_names(replace(prompt, settings={}), b""),
         [block.section for block in prompt.blocks],
         [0, *layout.block_ends],
     )
 
 
-def miss_reason(earlier: Fingerprint | None, later: Fingerprint) -> Json | None:
+def as_anthropic_says(earlier: Fingerprint | None, later: Fingerprint) -> Json | None:
     """None if the later request only appends to the earlier one."""
     if earlier is None:
         return {"type": "previous_message_not_found"}
     if earlier.model != later.model:
         return {"type": "model_changed", "cache_missed_input_tokens": earlier.starts[-1]}
-    shared = shared_length(earlier.names, later.names)
-    differing = {*earlier.sections[shared : shared + 1], *later.sections[shared : shared + 1]}
-    section = next((name for name in ("tools", "system") if name in differing), "messages")
+    shared, section = _first_difference(earlier, later)
     if section == "messages" and earlier.settings != later.settings:
         return {"type": "unavailable"}
     if shared == len(earlier.names):
         return None
     missed = earlier.starts[-1] - earlier.starts[shared]
     return {"type": f"{section}_changed", "cache_missed_input_tokens": missed}
+
+
+def as_openai_says(earlier: Fingerprint | None, later: Fingerprint) -> Json:
+    if earlier is None:
+        return {"type": "comparison_response_not_found"}
+    shared, section = _first_difference(earlier, later)
+    changed = [
+        name for name in _OPENAI_REASONS if earlier.settings.get(name) != later.settings.get(name)
+    ]
+    if earlier.model != later.model or changed:
+        shared, reason = (
+            0,
+            _OPENAI_REASONS[changed[0]] if earlier.model == later.model else "model_changed",
+        )
+    elif shared == len(earlier.names):
+        return {"type": "cache_hit"}
+    else:
+        reason = "tools_changed" if section == "tools" else "input_changed"
+    missed = earlier.starts[-1] - earlier.starts[shared]
+    return {"type": "cache_miss", "reason": reason, "cache_missed_tokens": missed}
+
+
+def _first_difference(earlier: Fingerprint, later: Fingerprint) -> tuple[int, str]:
+    """How many blocks they share, and the section of the next."""
+    shared = shared_length(earlier.names, later.names)
+    differing = {*earlier.sections[shared : shared + 1], *later.sections[shared : shared + 1]}
+    return shared, next((name for name in ("tools", "system") if name in differing), "messages")
 
 
 class RecentRequests:

@@ -1,78 +1,166 @@
-"""OpenAI's Chat Completions API: its request as a Prompt, and its way of writing usage."""
+"""OpenAI's Chat Completions API: its request as a Prompt, and its way of writing usage.
+
+Gateways also take this format for Claude, with `cache_control` where OpenAI has its own marker.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Literal
 
-from minitransformer.providers.fields import REQUIRED, Json, as_text, choice, count, field, objects
-from minitransformer.providers.models import DAY, MINUTES_5, MINUTES_30, Rules
-from minitransformer.providers.prompt import Block, Prompt
+from pydantic import Field
+
+from minitransformer.providers import anthropic
+from minitransformer.providers.models import DAY, HOURS_12, MINUTES_5, MINUTES_30, Rules
+from minitransformer.providers.prompt import Block, Prompt, Setting
+from minitransformer.providers.raw import Json, as_text
 from minitransformer.providers.usage import Usage
+from minitransformer.providers.validation import Wire, validated
 
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-_LIFETIMES = {"30m": MINUTES_30}  # 12h is for the Responses API only
-_MARKER = "prompt_cache_breakpoint"
+MARKER = "prompt_cache_breakpoint"
+LIFETIMES = {"30m": MINUTES_30, "12h": HOURS_12}
+_RETENTIONS = {"in_memory": MINUTES_5, "24h": DAY}
+_TEXT_TYPES = ("text", "input_text", "output_text")
+
+
+class _Marker(Wire):
+    mode: Literal["explicit"]
+    ttl: Literal["30m", "12h"] | None = None
+
+
+class Part(anthropic.Part):
+    prompt_cache_breakpoint: _Marker | None = None
+
+
+class CacheOptions(Wire):
+    mode: Literal["implicit", "explicit"] | None = None
+    ttl: Literal["30m", "12h"] | None = None
+    prewarm: bool | None = None
+    comparison_response_id: str | None = None
+
+
+class Options(anthropic.Options):
+    """What this API and the Responses API have in common."""
+
+    prompt_cache_key: str | None = None
+    prompt_cache_options: CacheOptions | None = None
+    prompt_cache_retention: str | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Json | None = None
+    service_tier: str | None = None
+
+    @property
+    def lifetime(self) -> int:
+        """Of a marker that names none."""
+        return LIFETIMES[(self.prompt_cache_options or CacheOptions()).ttl or "30m"]
+
+
+class _Message(anthropic.Markable):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    tool_calls: list[anthropic.Markable] | None = None
+
+
+class _Request(Options):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    response_format: Json | None = None
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
 
 
 def parse(body: Json, rules: Rules) -> Prompt:
     """Raises ValueError for what the API would answer with a 400."""
-    blocks = [
-        Block(path, "tools", "system", "tool", as_text(tool))
-        for path, tool in objects(body, "tools")
-    ]
-    wanted = field(body, "response_format", dict, default={})
-    if "json_schema" in wanted:
-        blocks.append(Block("response_format", "tools", "system", "schema", as_text(wanted)))
-    if not field(body, "messages", list):
-        raise ValueError("messages: at least one is required")
-    section = "system"
-    for path, message in objects(body, "messages"):
-        role = choice(message, "role", _ROLES, path, REQUIRED)
-        section = section if role in ("system", "developer") else "messages"
-        if not (content := list(_message(message, path, section, role))):
-            raise ValueError(f"{path}.content: required: give a string or an array")
-        blocks += [*content[:-1], content[-1]._replace(ends_message=True)]
-
-    model, key = field(body, "model", str), field(body, "prompt_cache_key", str, default="")
-    options = field(body, "prompt_cache_options", dict, default={})
-    if rules.regime == "automatic":
-        if options or any(block.marker for block in blocks):
-            raise ValueError(f"{_MARKER} and prompt_cache_options need GPT-5.6 or later")
-        # Here the key only steers routing, and we have one machine.
-        return Prompt(model, rules, blocks, _retention(body, rules))
-    lifetime = choice(options, "ttl", _LIFETIMES, "prompt_cache_options", "30m")
-    modes = {"implicit": lifetime, "explicit": None}
-    automatic = choice(options, "mode", modes, "prompt_cache_options", "implicit")
-    return Prompt(model, rules, blocks, automatic, cache_key=key)
+    request, section = validated(_Request, body), "system"
+    blocks: list[Block] = []
+    for number, message in enumerate(request.messages):
+        section = section if message.role in ("system", "developer") else "messages"
+        if not (own := list(_message(message, f"messages[{number}]", section, request, rules))):
+            raise ValueError(f"messages[{number}].content: required: give a string or an array")
+        marker = message.marker if rules.provider == "anthropic" else None  # LiteLLM allows it
+        blocks += [*own[:-1], own[-1]._replace(ends_message=True, marker=own[-1].marker or marker)]
+    if HOURS_12 in (request.lifetime, *(block.marker for block in blocks)):
+        raise ValueError("ttl: must be one of 30m, since 12h is for the Responses API only")
+    settings = {
+        "reasoning_effort": request.reasoning_effort or "",
+        "verbosity": request.verbosity or "medium",
+    }
+    return prompt_of(request, rules, blocks, settings, ("response_format", request.response_format))
 
 
-def _message(message: Json, at: str, section: str, role: str) -> Iterator[Block]:
-    if labels := {name: message[name] for name in ("name", "tool_call_id") if message.get(name)}:
-        yield Block(at, section, role, "label", as_text(labels))
-    content = field(message, "content", str, list, at=at, default=[])
+def _message(
+    message: _Message, path: str, section: str, request: Options, rules: Rules
+) -> Iterator[Block]:
+    is_claude = rules.provider == "anthropic"
+    labels = {n: message.rest[n] for n in ("name", "tool_call_id") if message.rest.get(n)}
+    if labels and not is_claude:
+        yield Block(path, section, message.role, "label", as_text(labels))
+    if message.content is not None:
+        at = f"{path}.content"
+        yield from content_blocks(message.content, at, section, message.role, request, rules)
+    for number, call in enumerate(message.tool_calls or []):
+        at, marker = f"{path}.tool_calls[{number}]", call.marker if is_claude else None
+        yield Block(at, section, message.role, "tool_use", as_text(call.rest), marker)
+
+
+def content_blocks(
+    content: str | list[Part], path: str, section: str, role: str, request: Options, rules: Rules
+) -> Iterator[Block]:
     if isinstance(content, str):
-        yield Block(f"{at}.content", section, role, "text", content)
+        yield Block(path, section, role, "text", content)
+        return
+    for number, part in enumerate(content):
+        part.type = "text" if part.type in _TEXT_TYPES else part.type
+        block = anthropic.block_of(part, f"{path}[{number}]", section, role)
+        if rules.provider != "anthropic":
+            own = part.prompt_cache_breakpoint
+            block = block._replace(
+                marker=LIFETIMES.get(own.ttl or "", request.lifetime) if own else None
+            )
+        yield block
+
+
+def prompt_of(
+    request: Options,
+    rules: Rules,
+    blocks: list[Block],
+    settings: dict[str, str],
+    output_format: tuple[str, Json | None],
+) -> Prompt:
+    """From the messages' blocks. `output_format` is that option's path, and its value."""
+    settings = {"reasoning.effort": str((request.reasoning or {}).get("effort") or ""), **settings}
+    if rules.provider == "anthropic":  # a gateway turns these into Claude's thinking
+        prompt = anthropic.prompt_of(request, rules, blocks)
+        more = {name: Setting("messages", value) for name, value in settings.items()}
+        return replace(prompt, settings=prompt.settings | more)
+
+    tools = [
+        Block(f"tools[{number}]", "tools", "system", "tool", as_text(tool.rest))
+        for number, tool in enumerate(request.tools or [])
+        if not tool.rest.get("defer_loading")
+    ]
+    path, wanted = output_format[0], output_format[1] or {"type": "text"}
+    if wanted.get("type") == "json_schema":
+        tools.append(Block(path, "tools", "system", "schema", as_text(wanted)))
+    settings |= {
+        path: as_text(wanted),
+        "parallel_tool_calls": str(request.parallel_tool_calls is not False),
+    }
+    if rules.regime == "automatic":  # here the key only steers routing, and we have one machine
+        if request.prompt_cache_options or any(block.marker for block in blocks):
+            raise ValueError(f"{MARKER} and prompt_cache_options need GPT-5.6 or later")
+        automatic: int | None = _retention(request.prompt_cache_retention, rules)
     else:
-        for path, part in objects(message, "content", at):
-            kind, marker = field(part, "type", str, at=path), _marker(part, path)
-            if kind == "text":
-                text = field(part, "text", str, at=path)
-                yield Block(f"{path}.text", section, role, kind, text, marker)
-            else:
-                yield Block(path, section, role, kind, as_text(part, _MARKER), marker)
-    for path, call in objects(message, "tool_calls", at):
-        yield Block(path, section, role, "tool_use", as_text(call))
+        settings["prompt_cache_key"] = request.prompt_cache_key or ""
+        is_explicit = (request.prompt_cache_options or CacheOptions()).mode == "explicit"
+        automatic = None if is_explicit else request.lifetime
+    everything = {name: Setting("tools", value) for name, value in settings.items()}
+    return Prompt(request.model, rules, tools + blocks, automatic, everything)
 
 
-def _marker(part: Json, at: str) -> int | None:
-    if (marker := field(part, _MARKER, dict, at=at, default=None)) is None:
-        return None
-    choice(marker, "mode", {"explicit": None}, f"{at}.{_MARKER}", REQUIRED)
-    return choice(marker, "ttl", _LIFETIMES, f"{at}.{_MARKER}", "30m")
-
-
-def _retention(body: Json, rules: Rules) -> int:
-    names = {MINUTES_5: "in_memory", DAY: "24h"}
-    allowed = {names[lifetime]: lifetime for lifetime in rules.lifetimes}
-    return choice(body, "prompt_cache_retention", allowed, "", names[rules.lifetimes[0]])
+def _retention(name: str | None, rules: Rules) -> int:
+    allowed = [each for each, lifetime in _RETENTIONS.items() if lifetime in rules.lifetimes]
+    if name is not None and name not in allowed:
+        raise ValueError(f"prompt_cache_retention: must be one of {', '.join(allowed)}")
+    return rules.lifetimes[0] if name is None else _RETENTIONS[name]
 
 
 def usage_json(usage: Usage) -> Json:
@@ -83,14 +171,3 @@ def usage_json(usage: Usage) -> Json:
         "total_tokens": usage.prompt + usage.output,
         "prompt_tokens_details": {"cached_tokens": usage.read, "cache_write_tokens": usage.written},
     }
-
-
-def read_usage(usage: Json, prompt: Prompt) -> Usage:
-    details = field(usage, "prompt_tokens_details", dict, at="usage", default={})
-    read, written = count(details, "cached_tokens"), count(details, "cache_write_tokens")
-    plain = count(usage, "prompt_tokens", REQUIRED) - read - written
-    if plain < 0:
-        raise ValueError("usage: more tokens were read and written than the prompt has")
-    return Usage(
-        read, {prompt.rules.lifetimes[0]: written}, plain, count(usage, "completion_tokens")
-    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from minitransformer.providers.ledger import Entry, Ledger
-from minitransformer.providers.prompt import Layout, Prompt
+from minitransformer.providers.prompt import SECTIONS, Layout, Prompt
 from minitransformer.providers.usage import Usage
 
 LOOKBACK = 20
@@ -94,9 +94,13 @@ def record(decision: Decision, ledger: Ledger, began: float, ready_at: float) ->
 
 def block_names(prompt: Prompt, name: bytes) -> list[bytes]:
     """Chained hashes, as in the block-hash index."""
-    names, settings = [], ascii(prompt.settings)
+    names, settings = [], {section: prompt.settings_for(section) for section in SECTIONS}
+    section = None
     for block in prompt.blocks:
-        setting = settings if block.section == "messages" else ""
+        setting, section = (
+            settings[block.section] if block.section != section else "",
+            block.section,
+        )
         described = f"{setting} {block.role} {len(block.kind)} {block.kind} {block.text}"
         name = sha256(name + described.encode(errors="surrogatepass")).digest()
         names.append(name)

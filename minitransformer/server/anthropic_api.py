@@ -1,43 +1,60 @@
 """The Messages API on the wire: options, responses, stream events and errors."""
 
 import json
+from functools import partial
 
-from minitransformer.providers import anthropic
-from minitransformer.providers.fields import REQUIRED, Json, count, field
-from minitransformer.server.limits import cannot, engine_options
+from minitransformer.providers import anthropic, diagnostics, formats
+from minitransformer.providers.raw import Json
+from minitransformer.providers.validation import Wire, validated
+from minitransformer.server.api import Events
+from minitransformer.server.limits import Sampling, TokenCount, cannot, engine_options
 from minitransformer.server.service import Ask, Call, Progress
 
-PROVIDER, PATH, ID_PREFIX, OVERLOADED = "anthropic", "/v1/messages", "msg_", 529
+FORMAT, PROVIDER, ID_PREFIX, OVERLOADED = formats.MESSAGES, "anthropic", "msg_", 529
 CONTINUES_A_REPLY = True
 TEXT_KINDS = {
     *("text", "tool", "tool_use", "tool_result", "search_result", "document"),
-    *("thinking", "redacted_thinking"),
+    *("thinking", "redacted_thinking", "tool_reference", "tool_addition", "label"),
 }
-parse = anthropic.parse
 _ERRORS = {
     403: "permission_error",
     404: "not_found_error",
+    413: "request_too_large",
     500: "api_error",
     503: "api_error",
     OVERLOADED: "overloaded_error",
 }
 
 
+class _Diagnostics(Wire):
+    previous_message_id: str | None = None
+
+
+class _Options(Sampling):
+    max_tokens: TokenCount
+    stop_sequences: list[str] | None = None
+    tool_choice: Json | None = None
+    output_config: Json | None = None
+    thinking: Json | None = None
+    diagnostics: _Diagnostics | None = None
+
+
 def ask(body: Json) -> Ask:
-    if field(body, "tool_choice", dict, default={}).get("type", "auto") not in ("auto", "none"):
+    asked = validated(_Options, body)
+    if (asked.tool_choice or {}).get("type", "auto") not in ("auto", "none"):
         cannot("tool_choice", "be forced to call a tool")
-    if field(body, "output_config", dict, default={}).get("format"):
+    if (asked.output_config or {}).get("format"):
         cannot("output_config.format", "be held to a schema")
-    max_tokens, stream = (
-        count(body, "max_tokens", REQUIRED),
-        field(body, "stream", bool, default=False),
+    thinks = (asked.thinking or {}).get("type", "disabled") != "disabled"
+    if asked.max_tokens == 0 and (asked.stream or thinks):
+        raise ValueError("max_tokens: 0 only warms the cache, and cannot be streamed or think")
+    return Ask(
+        asked.max_tokens,
+        engine_options(asked, asked.stop_sequences or []),
+        bool(asked.stream),
+        (asked.diagnostics or _Diagnostics()).previous_message_id,
+        diagnostics.as_anthropic_says,
     )
-    if stream and max_tokens == 0:
-        raise ValueError("max_tokens: 0 only warms the cache, and cannot be streamed")
-    diagnostics = field(body, "diagnostics", dict, default={})
-    previous_id = field(diagnostics, "previous_message_id", str, at="diagnostics", default=None)
-    options = engine_options(body, field(body, "stop_sequences", list, default=[]))
-    return Ask(max_tokens, options, stream, previous_id)
 
 
 def response(call: Call, progress: Progress) -> Json:
@@ -54,7 +71,11 @@ def response(call: Call, progress: Progress) -> Json:
     }
 
 
-def events(call: Call, event: Progress | str) -> str:
+def stream(call: Call) -> Events:
+    return partial(_events, call)
+
+
+def _events(call: Call, event: Progress | str) -> str:
     if isinstance(event, str):
         return _event("content_block_delta", index=0, delta={"type": "text_delta", "text": event})
     if event.reply is None:

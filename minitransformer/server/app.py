@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from types import ModuleType
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -18,15 +17,18 @@ from starlette.types import Receive, Scope, Send
 
 from minitransformer.engine.engine import Engine
 from minitransformer.engine.request import Request as EngineRequest
-from minitransformer.providers.fields import Json
 from minitransformer.providers.models import LOCAL, MODELS, UnknownModel
-from minitransformer.server import anthropic_api, openai_api
+from minitransformer.providers.raw import Json
+from minitransformer.server import anthropic_api, openai_api, responses_api
 from minitransformer.server.answer import CLIENT_LEFT, SERVER_STOPPED, Answer
+from minitransformer.server.api import Api
 from minitransformer.server.intake import Intake
 from minitransformer.server.limits import MAX_IN_FLIGHT, Refusal
 from minitransformer.server.reporting import Reporter
 from minitransformer.server.service import Call, Ending, Progress, Service
 from minitransformer.server.uploads import Uploads
+
+APIS: tuple[Api, ...] = anthropic_api, openai_api, responses_api
 
 
 class Routes:
@@ -41,10 +43,12 @@ class Routes:
         self.submitted: set[EngineRequest] = set()
         self._intake_thread = ThreadPoolExecutor(1, thread_name_prefix="intake")
         self.app = app = FastAPI(openapi_url=None)
-        for api in (anthropic_api, openai_api):
-            app.add_route(api.PATH, Completion(self, api), ["POST"])  # type: ignore[arg-type]
+        for api in APIS:
+            route: Any = Completion(self, api)
+            app.add_route(f"/v1{api.FORMAT.path}", route, ["POST"])
         app.add_route("/v1/messages/count_tokens", self.count_tokens, ["POST"])
         app.add_route("/v1/models", self.models)
+        app.add_route("/v1/models/{name:path}", self.model)
         app.add_route("/health", self.health)
         app.add_route("/metrics", self.metrics)
         app.add_exception_handler(HTTPException, self.no_such_route)
@@ -57,7 +61,7 @@ class Routes:
             self.engine.cancel(request, SERVER_STOPPED)
 
     @asynccontextmanager
-    async def receiving(self, api: ModuleType, request: Request) -> AsyncIterator[bytes]:
+    async def receiving(self, api: Api, request: Request) -> AsyncIterator[bytes]:
         """Its body. A request takes a place only once it has all arrived."""
         content = await self.uploads.read(request)
         if self.in_flight >= MAX_IN_FLIGHT:
@@ -88,15 +92,20 @@ class Routes:
         return Response(content, media_type=CONTENT_TYPE_LATEST)
 
     async def models(self, request: Request) -> Response:
-        """One list, with the fields that either SDK wants."""
-        common = {"type": "model", "object": "model", "lifecycle": "active", "created": 0}
-        common["created_at"] = "1970-01-01T00:00:00Z"
-        data = [
-            {"id": name, "display_name": name, "owned_by": rules.provider, **common}
-            for name, rules in ({self.name: LOCAL} | MODELS).items()
-        ]
+        data = [self._described(name) for name in (self.name, *MODELS)]
         ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]}
         return _json({"object": "list", "data": data, "has_more": False, **ends})
+
+    async def model(self, request: Request) -> Response:
+        if (name := request.path_params["name"]) != self.name and name not in MODELS:
+            return _json(*self.refusal(_api_of(request), UnknownModel(name, [self.name, *MODELS])))
+        return _json(self._described(name))
+
+    def _described(self, name: str) -> Json:
+        """With the fields that either SDK wants."""
+        named = {"id": name, "display_name": name, "owned_by": MODELS.get(name, LOCAL).provider}
+        dated = {"created": 0, "created_at": "1970-01-01T00:00:00Z"}
+        return {"type": "model", "object": "model", "lifecycle": "active", **named, **dated}
 
     async def count_tokens(self, request: Request) -> Response:
         try:
@@ -107,21 +116,23 @@ class Routes:
         return _json({"input_tokens": count})
 
     def no_such_route(self, request: Request, error: Any) -> Response:
-        api = anthropic_api if "anthropic-version" in request.headers else openai_api
-        hint = f"This server has only {anthropic_api.PATH}, {openai_api.PATH} and a few more"
+        api = _api_of(request)
+        hint = (
+            f"This server has {', '.join(f'/v1{each.FORMAT.path}' for each in APIS)} and a few more"
+        )
         hint += ". Check the base URL: OpenAI's ends in /v1, and Anthropic's does not"
         return _json(*self.refusal(api, Refusal(error.status_code, f"{error.detail}. {hint}")))
 
-    def refusal(self, api: ModuleType, error: Exception) -> tuple[Json, int]:
+    def refusal(self, api: Api, error: Exception) -> tuple[Json, int]:
         status = 404 if isinstance(error, UnknownModel) else getattr(error, "status", 400)
         self.reporter.refused(status, str(error))
-        return api.error(status, str(error), f"req_{secrets.token_hex(12)}"), status
+        return api.error(status, str(error), _new_request_id()), status
 
 
 class Completion:
     """A route that generates. It is plain ASGI, to notice at any point that its client has left."""
 
-    def __init__(self, routes: Routes, api: ModuleType) -> None:
+    def __init__(self, routes: Routes, api: Api) -> None:
         self.routes, self.api = routes, api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -155,23 +166,28 @@ class Completion:
     async def _answer(self, call: Call, answer: Answer, scope: Scope, send: Send) -> None:
         response: Response
         if call.ask.stream:
-            response = StreamingResponse(self._text(call, answer), media_type="text/event-stream")
+            response = StreamingResponse(
+                self._text(call, answer), headers=_id_headers(), media_type="text/event-stream"
+            )
         else:
             progress = [event async for event in answer.events() if isinstance(event, Progress)]
             response = _json(self._response(call, progress[-1]))
         await response(scope, asyncio.Future, send)  # we watch for a disconnect, so it need not
 
     async def _text(self, call: Call, answer: Answer) -> AsyncIterator[str]:
+        events = self.api.stream(call)
         try:
             async for event in answer.events():
                 if event:
-                    yield self.api.events(call, event)
+                    yield events(event)
         except Refusal as error:
             yield self.api.error_event(self.routes.refusal(self.api, error)[0])
 
     def _report(self, call: Call, ending: Ending) -> None:
         if (progress := ending.progress) is not None:
             response = self._response(call, progress)
+            if self.api is responses_api and progress.reply and call.body.get("store") is not False:
+                self.routes.intake.conversations.keep(call.owner, call.whole_body, response)
             self.routes.reporter.finished(call, progress, ending.error, response)
 
     def _response(self, call: Call, progress: Progress) -> Json:
@@ -181,6 +197,22 @@ class Completion:
         return self.api.response(call, progress) | {"local": local}
 
 
+def _api_of(request: Request) -> Api:
+    """For a route that both providers have."""
+    return APIS[0] if "anthropic-version" in request.headers else APIS[1]
+
+
+def _new_request_id() -> str:
+    return f"req_{secrets.token_hex(12)}"
+
+
+def _id_headers(request_id: str | None = None) -> dict[str, str]:
+    """Anthropic's and OpenAI's."""
+    return dict.fromkeys(("request-id", "x-request-id"), request_id or _new_request_id())
+
+
 def _json(body: Json, status: int = 200) -> Response:
-    headers = {"connection": "close"} if status == 408 else None  # or it would wait for the rest
+    headers = _id_headers(body.get("request_id"))
+    if status == 408:  # or it would wait for the rest
+        headers["connection"] = "close"
     return Response(json.dumps(body), status, headers, media_type="application/json")

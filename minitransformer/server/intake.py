@@ -2,14 +2,16 @@
 
 import hmac
 import secrets
-from types import ModuleType
 
 from fastapi import Request
 
 from minitransformer.engine.engine import Engine
-from minitransformer.providers.fields import Json, field, parse_object
+from minitransformer.providers.formats import RESPONSES
 from minitransformer.providers.models import LOCAL, MODELS, Rules, UnknownModel
 from minitransformer.providers.prompt import Layout, Prompt
+from minitransformer.providers.raw import Json, parse_object
+from minitransformer.server.api import Api
+from minitransformer.server.conversations import Conversations
 from minitransformer.server.layout import Layouter
 from minitransformer.server.limits import Refusal, check_depth, check_is_text
 from minitransformer.server.service import Call
@@ -18,35 +20,38 @@ _OWNER_HEADERS = ("anthropic-workspace-id", "openai-organization", "openai-proje
 
 
 class Intake:
-    """`api` is `anthropic_api` or `openai_api`: the two modules define the same names.
+    """Parsing and tokenizing a body takes hundreds of times its size in memory, and a while.
 
-    Parsing and tokenizing a body takes hundreds of times its size in memory, and a while. So the
-    routes call these on one thread of their own, a body at a time.
+    So the routes call these on one thread of their own, a body at a time.
     """
 
     def __init__(self, engine: Engine, local_name: str) -> None:
         self.engine, self.local_name = engine, local_name
         self.layouter = Layouter(engine.tokenizer)
+        self.conversations = Conversations()
         self._salt = secrets.token_bytes()
 
-    def call(self, api: ModuleType, request: Request, content: bytes, began: float) -> Call:
+    def call(self, api: Api, request: Request, content: bytes, began: float) -> Call:
         body = _parsed(content)
-        ask = api.ask(body)
-        prompt, tokens, layout = self._lay_out(api, body)
+        ask, owner = api.ask(body), self._owner(request, body)
+        whole = self.conversations.continued(owner, body) if api.FORMAT is RESPONSES else body
+        prompt, tokens, layout = self._lay_out(api, whole)
         if len(tokens) > (capacity := self.engine.capacity):
             raise ValueError(f"prompt is too long: {len(tokens)} tokens > {capacity} maximum")
-        message_id, owner = api.ID_PREFIX + secrets.token_hex(12), self._owner(request, body)
-        return Call(message_id, owner, began, body, prompt, tokens, layout, ask)
+        message_id = api.ID_PREFIX + secrets.token_hex(12)
+        return Call(message_id, owner, began, body, whole, prompt, tokens, layout, ask)
 
-    def count_tokens(self, api: ModuleType, content: bytes) -> int:
+    def count_tokens(self, api: Api, content: bytes) -> int:
         return len(self._lay_out(api, _parsed(content))[1])
 
-    def _lay_out(self, api: ModuleType, body: Json) -> tuple[Prompt, list[int], Layout]:
-        prompt = api.parse(body, self._rules(api, field(body, "model", str)))
+    def _lay_out(self, api: Api, body: Json) -> tuple[Prompt, list[int], Layout]:
+        prompt = api.FORMAT.parse(body, self._rules(api, body.get("model")))
         check_is_text(prompt, api.TEXT_KINDS)
         return prompt, *self.layouter(prompt, continue_reply=api.CONTINUES_A_REPLY)
 
-    def _rules(self, api: ModuleType, model: str) -> Rules:
+    def _rules(self, api: Api, model: object) -> Rules:
+        if not isinstance(model, str):
+            raise ValueError("model: required: give a string")
         if model == self.local_name:
             return LOCAL
         if model not in MODELS:
@@ -58,8 +63,11 @@ class Intake:
     def _owner(self, request: Request, body: Json) -> str:
         """A name for the key and workspace, from which neither can be worked out."""
         key = request.headers.get("x-api-key") or request.headers.get("authorization", "")
-        salt = field(body, "cache_salt", str, default=None)  # vLLM's way to keep users apart
-        who = [key.removeprefix("Bearer "), salt, *map(request.headers.get, _OWNER_HEADERS)]
+        who = [
+            key.removeprefix("Bearer "),
+            body.get("cache_salt"),
+            *map(request.headers.get, _OWNER_HEADERS),
+        ]
         return hmac.digest(self._salt, ascii(who).encode(), "sha256").hex()[:32]
 
 

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Container
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
+
+from pydantic import Field
 
 from minitransformer.engine.sampling import Sampler
 from minitransformer.engine.text import StopStrings
-from minitransformer.providers.fields import Json, field
 from minitransformer.providers.prompt import Prompt
+from minitransformer.providers.raw import Json
+from minitransformer.providers.validation import Wire
 
 MAX_BODY_BYTES = 2**21
 MAX_DEPTH = 100
@@ -23,6 +26,21 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+TokenCount = Annotated[int, Field(ge=0, lt=10**12)]
+
+
+class Sampling(Wire):
+    """The options that every API has."""
+
+    model: str
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stream: bool | None = None
+    cache_salt: str | None = None  # vLLM's way to keep users apart
 
 
 def cannot(path: str, what: str) -> NoReturn:
@@ -47,22 +65,26 @@ def check_is_text(prompt: Prompt, text_kinds: Container[str]) -> None:
 
     for block in prompt.blocks:
         check(block.kind, block.path)
-        if block.kind == "tool_result":
-            for part in json.loads(block.text)["content"]:
-                check(str(part.get("type")), block.path)
+        if block.kind in ("tool_result", "function_call_output"):
+            parts = json.loads(block.text).get(
+                "content" if block.kind == "tool_result" else "output"
+            )
+            for part in parts if isinstance(parts, list) else []:
+                kind = part.get("type") if isinstance(part, dict) else None
+                check(str(kind).removeprefix("input_"), block.path)
         if block.kind == "document":
-            source = field(json.loads(block.text), "source", dict, at=block.path)
-            check("text" if source.get("type") == "text" else "PDF or file", block.path)
+            source = json.loads(block.text).get("source")
+            is_text = isinstance(source, dict) and source.get("type") == "text"
+            check("text" if is_text else "PDF or file", block.path)
 
 
-def engine_options(body: Json, stop: Any) -> dict[str, Any]:
+def engine_options(asked: Sampling, stop: Any) -> dict[str, Any]:
     """Checked now, so that a bad one is a 400 before any queueing. The default is greedy."""
-    seed = field(body, "seed", int, default=None)
-    sampling = {
-        "temperature": field(body, "temperature", float, int, default=0),
-        "top_k": field(body, "top_k", int, default=None) or None,
-        "top_p": field(body, "top_p", float, int, default=1) or 1e-9,  # 0 is the likeliest alone
-        "seed": None if seed is None else seed % 2**64,
+    sampling: Json = {
+        "temperature": asked.temperature or 0,
+        "top_k": asked.top_k or None,
+        "top_p": 1 if asked.top_p is None else asked.top_p or 1e-9,  # 0 is the likeliest alone
+        "seed": None if asked.seed is None else asked.seed % 2**64,
     }
     Sampler(**sampling)
     if len(StopStrings(stop).strings) > MAX_STOP_STRINGS:

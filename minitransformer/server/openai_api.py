@@ -1,38 +1,58 @@
 """The Chat Completions API on the wire: options, responses, stream chunks and errors."""
 
 import json
+from functools import partial
 
-from minitransformer.providers import openai
-from minitransformer.providers.fields import Json, count, field
-from minitransformer.server.limits import cannot, engine_options
+from minitransformer.providers import formats, openai
+from minitransformer.providers.raw import Json
+from minitransformer.providers.validation import Wire, validated
+from minitransformer.server.api import Events
+from minitransformer.server.limits import Sampling, TokenCount, cannot, engine_options
 from minitransformer.server.service import Ask, Call, Progress
 
-PROVIDER, PATH, ID_PREFIX, OVERLOADED = "openai", "/v1/chat/completions", "chatcmpl-", 503
+FORMAT, PROVIDER, ID_PREFIX, OVERLOADED = formats.CHAT, "openai", "chatcmpl-", 503
 CONTINUES_A_REPLY = False
 DEFAULT_MAX_TOKENS = 256  # a small model may never stop by itself
 TEXT_KINDS = {"text", "tool", "tool_use", "label", "refusal"}
-parse = openai.parse
 _CODES = {404: "model_not_found", 413: "request_too_large", OVERLOADED: "server_is_overloaded"}
 
 
+class _Streaming(Wire):
+    include_usage: bool | None = None
+
+
+class _Options(Sampling):
+    max_completion_tokens: TokenCount | None = None
+    max_tokens: TokenCount | None = None
+    stop: str | list[str] | None = None
+    tool_choice: str | Json | None = None
+    response_format: Json | None = None
+    n: int | None = None
+    stream_options: _Streaming | None = None
+
+
 def ask(body: Json) -> Ask:
-    if field(body, "tool_choice", str, dict, default="auto") not in ("auto", "none"):
-        cannot("tool_choice", "be forced to call a tool")
-    if field(body, "response_format", dict, default={}).get("type", "text") != "text":
-        cannot("response_format", "be held to a format")
-    if field(body, "n", int, default=1) != 1:
+    asked = validated(_Options, body)
+    check_is_free_text(asked.tool_choice, "response_format", asked.response_format)
+    if asked.n not in (None, 1):
         cannot("n", "give several replies at once")
     for name in ("logprobs", "logit_bias", "frequency_penalty", "presence_penalty", "functions"):
         if body.get(name):
             cannot(name, "apply this option")
-    max_tokens = count(body, "max_completion_tokens", count(body, "max_tokens", DEFAULT_MAX_TOKENS))
-    streaming = field(body, "stream_options", dict, default={})
+    limits = asked.max_completion_tokens, asked.max_tokens, DEFAULT_MAX_TOKENS
     return Ask(
-        max_tokens,
-        engine_options(body, field(body, "stop", str, list, default=[])),
-        field(body, "stream", bool, default=False),
-        stream_usage=field(streaming, "include_usage", bool, at="stream_options", default=False),
+        next(limit for limit in limits if limit is not None),
+        engine_options(asked, [] if asked.stop is None else asked.stop),
+        bool(asked.stream),
+        stream_usage=bool((asked.stream_options or _Streaming()).include_usage),
     )
+
+
+def check_is_free_text(tool_choice: object, path: str, output_format: Json | None) -> None:
+    if tool_choice not in (None, "auto", "none"):
+        cannot("tool_choice", "be forced to call a tool")
+    if (output_format or {}).get("type", "text") != "text":
+        cannot(path, "be held to a format")
 
 
 def response(call: Call, progress: Progress) -> Json:
@@ -43,7 +63,11 @@ def response(call: Call, progress: Progress) -> Json:
     }
 
 
-def events(call: Call, event: Progress | str) -> str:
+def stream(call: Call) -> Events:
+    return partial(_events, call)
+
+
+def _events(call: Call, event: Progress | str) -> str:
     if isinstance(event, str):
         return _delta(call, {"content": event})
     if event.reply is None:

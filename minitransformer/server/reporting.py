@@ -8,20 +8,17 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from minitransformer.engine.prefix_store import PrefixStore
-from minitransformer.providers.fields import Json
+from minitransformer.providers.raw import Json
 from minitransformer.server.answer import CLIENT_LEFT
-from minitransformer.server.log import append_line
 from minitransformer.server.service import Call, Progress
+from minitransformer.traffic.private_log import append_line, check_private
 
 
 class Reporter:
     def __init__(self, show: Callable[[str], object], log: str | Path | None = None) -> None:
         self.show, self.log = show, log
-        try:
-            if log is not None:
-                append_line(log, "")  # fails now, rather than at the first request
-        except OSError as error:
-            raise ValueError(f"cannot keep a private log in {log}: {error.strerror}") from error
+        if log is not None:
+            check_private(log)
         self.registry = CollectorRegistry()
         common: Json = {"namespace": "minitransformer", "registry": self.registry}
         self.requests = Counter("requests", "Requests, by their status", ["status"], **common)

@@ -11,9 +11,9 @@ from minitransformer.engine.engine import Engine
 from minitransformer.engine.reply import Reply
 from minitransformer.engine.request import Request
 from minitransformer.providers import diagnostics, rules
-from minitransformer.providers.fields import Json
 from minitransformer.providers.ledger import Ledger
 from minitransformer.providers.prompt import Layout, Prompt
+from minitransformer.providers.raw import Json
 from minitransformer.providers.usage import Usage
 
 MOST_ENTRIES = 100_000  # of each lifetime; far more than a store here has room for
@@ -27,6 +27,7 @@ class Ask:
     options: dict[str, Any]  # for the engine: sampling and stop strings
     stream: bool
     previous_id: str | None = None  # to be compared with, for diagnostics
+    compare: Callable[..., Json | None] | None = None  # gives those, if this API has any
     stream_usage: bool = True
 
 
@@ -35,7 +36,8 @@ class Call:
     id: str
     owner: str  # stands for the organisation and the workspace
     began: float
-    body: Json
+    body: Json  # as it was sent
+    whole_body: Json  # with any earlier turns that it only referred to
     prompt: Prompt
     tokens: list[int]
     layout: Layout
@@ -122,11 +124,11 @@ class Service:
         return rules.decide(positions, self.ledger, call.began)
 
     def _diagnose(self, call: Call) -> Json | None:
-        if call.prompt.rules.provider == "openai":
+        if call.ask.compare is None:
             return None
         this, reason = diagnostics.fingerprint(call.prompt, call.layout), None
         if call.ask.previous_id is not None:
             earlier = self.recent.find(call.owner, call.ask.previous_id, call.began)
-            reason = diagnostics.miss_reason(earlier, this)
+            reason = call.ask.compare(earlier, this)
         self.recent.add(call.owner, call.id, this, call.began)
         return reason

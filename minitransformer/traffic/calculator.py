@@ -1,10 +1,11 @@
 """What a pattern of traffic costs under each way of caching. Random gaps give expected values."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+from typing import NamedTuple
 
 from minitransformer.model.checks import check_integer, check_number
 from minitransformer.providers.models import HOURS_12, MINUTES_5, MODELS, Rules, rules_for
@@ -14,6 +15,7 @@ from minitransformer.traffic.units import show_seconds
 
 GAPS = ("fixed", "random", "bursts")
 PING_AFTER = 0.8  # of the lifetime: every four minutes, for five
+MOST_TURNS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,9 @@ class Pattern:
     prefix: int
     fresh: int = 0
     output: int = 0
+    growth: int = (
+        0  # if not 0, they are a conversation's turns, and the prefix gains so much in each
+    )
     requests: int = 1000
     hit_rate: float | None = None
     every: float | None = None  # seconds between requests, or between bursts; the mean, if random
@@ -34,12 +39,15 @@ class Pattern:
             "prefix": 0,
             "fresh": 0,
             "output": 0,
+            "growth": 0,
             "requests": 1,
             "burst": 1,
         }.items():
             check_integer(name, getattr(self, name), minimum=least)
             if getattr(self, name) > 10**12:
                 raise ValueError(f"{name} must be at most {10**12:,}")
+        if self.growth and self.requests > MOST_TURNS:
+            raise ValueError(f"a conversation can have at most {MOST_TURNS:,} requests")
         if (self.hit_rate is None) == (self.every is None):
             raise ValueError("give either --hit-rate, such as 0.95, or --every, such as 20m")
         if self.every is not None:
@@ -51,26 +59,39 @@ class Pattern:
         if self.gaps not in GAPS:
             raise ValueError(f"gaps must be one of {', '.join(GAPS)}, not {self.gaps!r}")
 
-    @property
-    def pauses(self) -> int:
-        """How many gaps there are in which an entry could expire."""
-        return -(-self.requests // (self.burst if self.gaps == "bursts" else 1)) - 1
+    def turns(self) -> Iterator["Turns"]:
+        """The requests, in groups that cost alike."""
+        burst = self.burst if self.gaps == "bursts" else 1
+        yield Turns(1, self.prefix, self.prefix, pauses=0, is_first=True)
+        if not self.growth:
+            yield Turns(self.requests - 1, self.prefix, self.prefix, (self.requests - 1) // burst)
+        for turn in range(1, self.requests if self.growth else 0):
+            prefix = self.prefix + turn * self.growth
+            yield Turns(1, prefix, prefix - self.growth, pauses=int(turn % burst == 0))
 
-    def misses(self, lifetime: float) -> Decimal:
+    def misses(self, turns: "Turns", lifetime: float) -> Decimal:
         """The first request, and each that follows a gap longer than the lifetime."""
         if self.every is None:
-            return self.requests * (1 - Decimal(str(self.hit_rate)))
+            return turns.number * (1 - Decimal(str(self.hit_rate)))
         is_random = self.gaps == "random"
         chance = math.exp(-lifetime / self.every) if is_random else int(self.every > lifetime)
-        return 1 + self.pauses * Decimal(chance)
+        return turns.is_first + turns.pauses * Decimal(chance)
 
     def pings(self, interval: float) -> Decimal:
-        """Keep-alive requests, if one is sent whenever the entry has gone unused for so long."""
+        """Keep-alive requests in a pause, if one is sent whenever the entry has idled so long."""
         assert self.every is not None
         if self.gaps != "random":
-            return Decimal(self.pauses * (math.ceil(self.every / interval) - 1))
+            return Decimal(math.ceil(self.every / interval) - 1)
         # The chances that a gap outlasts one interval, two, three... are a geometric series.
-        return self.pauses * Decimal(1 / math.expm1(min(interval / self.every, 700)))
+        return Decimal(1 / math.expm1(min(interval / self.every, 700)))
+
+
+class Turns(NamedTuple):
+    number: int
+    prefix: int
+    previous_prefix: int  # what a hit can read
+    pauses: int  # how many of them follow a gap, in which an entry could expire
+    is_first: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +107,7 @@ class Quote:
     model: str
     rules: Rules
     rates: Rates
-    cacheable: int  # tokens of the prefix, after the minimum and any rounding
+    cacheable: int  # tokens of the last prefix, after the minimum and any rounding
     strategies: list[Strategy]  # no caching, the default lifetime, and then the others
 
     @property
@@ -101,30 +122,37 @@ def quote(model: str, pattern: Pattern, *, batch: bool = False) -> Quote:
 
 def quote_at(model: str, rules: Rules, rates_at: Callable[[int], Rates], pattern: Pattern) -> Quote:
     """`rates_at` gives the rates for a prompt of some length."""
-    cached, prompt = rules.cacheable(pattern.prefix), pattern.prefix + pattern.fresh
-    rates, rest, requests = rates_at(prompt), prompt - cached, pattern.requests
+    groups, default = list(pattern.turns()), rules.lifetimes[0]
+    rates, cached = rates_at(pattern.prefix + pattern.fresh), rules.cacheable(groups[-1].prefix)
 
-    def strategy(
-        name: str, lifetime: int, misses: Decimal, extra: Decimal | None = None
-    ) -> Strategy:
-        hit = rates.dollars(Usage(cached, {}, rest, pattern.output))
-        miss = rates.dollars(Usage(0, {lifetime: cached}, rest, pattern.output))
-        usd = (requests - misses) * hit + misses * miss + (extra or 0)
-        share = float(1 - misses / requests) if cached else 0.0
-        return Strategy(name, usd, share, break_even(rates, lifetime) if extra is None else None)
+    def dollars(turns: Turns, read: int, written: dict[int, int]) -> Decimal:
+        prompt = turns.prefix + pattern.fresh
+        plain = prompt - read - sum(written.values())
+        return rates_at(prompt).dollars(Usage(read, written, plain, pattern.output))
 
-    uncached = requests * rates.dollars(Usage(plain=prompt, output=pattern.output))
+    def strategy(name: str, lifetime: int, is_kept_alive: bool = False) -> Strategy:
+        usd = hits = Decimal(0)
+        for turns in groups:
+            old, new = rules.cacheable(turns.previous_prefix), rules.cacheable(turns.prefix)
+            misses = Decimal(turns.is_first) if is_kept_alive else pattern.misses(turns, lifetime)
+            usd += misses * dollars(turns, 0, {lifetime: new})
+            usd += (turns.number - misses) * dollars(turns, old, {lifetime: new - old})
+            hits += turns.number - misses if old else 0
+            if is_kept_alive and old:  # a ping is the prefix alone, with no output
+                ping = Usage(old, plain=turns.previous_prefix - old)
+                pings = turns.pauses * pattern.pings(PING_AFTER * lifetime)
+                usd += pings * rates_at(ping.prompt).dollars(ping)
+        is_simple = not (is_kept_alive or pattern.growth)
+        share = float(hits / pattern.requests)
+        return Strategy(name, usd, share, break_even(rates, lifetime) if is_simple else None)
+
+    uncached = sum((turns.number * dollars(turns, 0, {}) for turns in groups), Decimal(0))
     strategies = [Strategy("no caching", uncached, 0.0)]
     for lifetime in rules.lifetimes:
         name = show_seconds(lifetime) + (" (Responses API)" if lifetime == HOURS_12 else "")
-        strategies.append(strategy(name, lifetime, pattern.misses(lifetime)))
+        strategies.append(strategy(name, lifetime))
     if pattern.every is not None and cached:
-        # A ping is the prefix alone, with no output. What little follows it is left out.
-        default, ping = rules.lifetimes[0], Usage(cached, plain=pattern.prefix - cached)
-        upkeep = pattern.pings(PING_AFTER * default) * rates_at(ping.prompt).dollars(ping)
-        strategies.append(
-            strategy(f"{show_seconds(default)}, kept alive", default, Decimal(1), upkeep)
-        )
+        strategies.append(strategy(f"{show_seconds(default)}, kept alive", default, True))
     return Quote(model, rules, rates, cached, strategies)
 
 
@@ -152,7 +180,7 @@ def quote_own_prices(
         rules = Rules("automatic", 0, (MINUTES_5,))
         listed = Rates(Decimal(1), Decimal(1), Decimal(1), {MINUTES_5: Decimal(1)})
     scale = own.get("plain", listed.plain) / listed.plain
-    writes = zip(rules.lifetimes, ("write", "long_write"), strict=False)
+    writes = zip(sorted(rules.lifetimes), ("write", "long_write"), strict=False)
     rates = Rates(
         listed.plain * scale,
         own.get("output", listed.output),

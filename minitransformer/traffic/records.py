@@ -1,7 +1,13 @@
 """Reading a file of records, with the line that each came from."""
 
+import json
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+from minitransformer.providers.raw import Json, parse_object
 
 MAX_BYTES = 2**30
 
@@ -23,6 +29,27 @@ def read_text(path: str | Path) -> str:
         raise ValueError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8") from error
 
 
-def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """Those that are not blank. `splitlines` would also split at characters that JSON allows."""
-    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+def numbered_records(text: str) -> tuple[str, list[tuple[int, Callable[[], Json]]]]:
+    """Of one JSON array, or of JSON Lines: what a record is called, and a way to read each.
+
+    Reading one raises ValueError if it is broken, which need not stop the others from being read.
+    """
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        if text.lstrip()[:1] == "[" and error.msg != "Extra data":
+            raise ValueError(f"the array is broken at line {error.lineno}: {error.msg}") from error
+    except (RecursionError, ValueError):
+        pass  # reading it by lines will say where
+    else:
+        items = whole if isinstance(whole, list) else [whole]
+        return "item", [(n, partial(_object, item)) for n, item in enumerate(items, start=1)]
+    # `splitlines` would also split at characters that JSON allows.
+    lines = enumerate(text.split("\n"), start=1)
+    return "line", [(n, partial(parse_object, line)) for n, line in lines if line.strip()]
+
+
+def _object(item: Any) -> Json:
+    if not isinstance(item, dict):
+        raise ValueError(f"expected a JSON object, not {type(item).__name__}")
+    return item

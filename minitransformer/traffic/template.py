@@ -4,7 +4,7 @@ import string
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from minitransformer.providers.fields import Json
+from minitransformer.providers.raw import Json
 
 _MARKERS: dict[str | None, Json] = {
     "5m": {"cache_control": {"type": "ephemeral"}},

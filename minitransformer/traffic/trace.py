@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from minitransformer.model.checks import check_integer, check_number
-from minitransformer.providers.fields import parse_object
-from minitransformer.traffic.records import numbered_lines, read_text
+from pydantic import BeforeValidator, Field
+
+from minitransformer.model.checks import check_integer
+from minitransformer.providers.raw import Json
+from minitransformer.providers.validation import Wire, validated
+from minitransformer.traffic.records import numbered_records, read_text
 
 MOONCAKE_BLOCK = 512
+MILLISECONDS = {"ms": 1, "s": 1000}
 
 
 @dataclass(frozen=True)
@@ -23,37 +27,59 @@ class Arrival:
 class Trace:
     arrivals: list[Arrival]  # in order of time
     tokens_per_id: int  # a published trace hides its text, and gives one id for a block of it
+    is_unit_in_doubt: bool = False  # its times may be seconds
 
 
-def read_trace(path: str | Path, tokens_per_id: int = MOONCAKE_BLOCK) -> Trace:
-    """Read Mooncake's format: JSON Lines with `timestamp` (ms), `input_length` and `hash_ids`."""
+def _unless_fraction(number: object) -> object:
+    """pandas writes 1100 as 1100.0. Beyond 2**53 that has lost digits, and ids would merge."""
+    if isinstance(number, float) and number.is_integer() and abs(number) <= 2**53:
+        return int(number)
+    return number
+
+
+_Whole = Annotated[int, BeforeValidator(_unless_fraction)]
+
+
+class _Record(Wire):
+    timestamp: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    input_length: Annotated[_Whole, Field(ge=0)]
+    hash_ids: list[_Whole]
+
+
+def read_trace(
+    path: str | Path, tokens_per_id: int = MOONCAKE_BLOCK, time_unit: str | None = None
+) -> Trace:
+    """Read Mooncake's format: records with `timestamp`, `input_length` and `hash_ids`."""
     check_integer("the tokens per hash id", tokens_per_id, minimum=1)
-    arrivals = []
+    if time_unit not in (None, *MILLISECONDS):
+        raise ValueError(f"--time-unit must be {' or '.join(MILLISECONDS)}, not {time_unit!r}")
+    arrivals, scale = [], MILLISECONDS[time_unit or "ms"]
     renumbered: dict[int, int] = {}  # a hash may be wider than a token id
-    for number, line in numbered_lines(read_text(path)):
+    unit, records = numbered_records(read_text(path))
+    for number, read in records:
         try:
-            time, length, ids = _checked(parse_object(line), tokens_per_id)
+            record = _checked(read(), tokens_per_id)
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from error
-        ids = [renumbered.setdefault(each, len(renumbered)) for each in ids]
-        arrivals.append(Arrival(time, length, ids))
+            raise ValueError(f"{path}, {unit} {number}: {error}") from error
+        ids = [renumbered.setdefault(each, len(renumbered)) for each in record.hash_ids]
+        arrivals.append(Arrival(record.timestamp * scale, record.input_length, ids))
     if not arrivals:
         raise ValueError(f"{path} has no requests")
-    return Trace(sorted(arrivals, key=lambda arrival: arrival.milliseconds), tokens_per_id)
+    times = [arrival.milliseconds for arrival in arrivals]
+    # Mooncake counts whole milliseconds from 0. Other traces have its fields, and count seconds.
+    is_in_doubt = any(time % 1 for time in times) or 1e9 <= min(times) < 1e11
+    arrivals.sort(key=lambda arrival: arrival.milliseconds)
+    return Trace(arrivals, tokens_per_id, time_unit is None and is_in_doubt)
 
 
-def _checked(record: dict[str, Any], tokens_per_id: int) -> tuple[float, int, list[int]]:
-    fields = ("timestamp", "input_length", "hash_ids")
-    if missing := [name for name in fields if name not in record]:
+def _checked(fields: Json, tokens_per_id: int) -> _Record:
+    if missing := [name for name in _Record.model_fields if name not in fields]:
         raise ValueError(f"it lacks {' and '.join(missing)}")
-    time, length, ids = (record[name] for name in fields)
-    check_number("timestamp", time, allow_zero=True)
-    check_integer("input_length", length, minimum=0)
-    if not isinstance(ids, list) or any(type(each) is not int for each in ids):
-        raise ValueError("hash_ids must be a list of whole numbers")
-    if len(ids) not in (length // tokens_per_id, -(-length // tokens_per_id)):
+    record = validated(_Record, fields)
+    length, count = record.input_length, len(record.hash_ids)
+    if count not in (length // tokens_per_id, -(-length // tokens_per_id)):
         raise ValueError(
-            f"{len(ids):,} hash_ids do not cover {length:,} tokens in blocks of {tokens_per_id:,}; "
+            f"{count:,} hash_ids do not cover {length:,} tokens in blocks of {tokens_per_id:,}; "
             "if this trace has other blocks, give their size with --tokens-per-id"
         )
-    return time, length, ids
+    return record

@@ -3,12 +3,23 @@
 The local engines' case, blocks against a radix tree, is in test_indexes.py.
 """
 
+from typing import get_args
+
 import pytest
+from anthropic.types import Model
+from openai.types import AllModels
 
 from minitransformer.providers import anthropic, rules
+from minitransformer.providers.estimates import block_sizes, layout_of
 from minitransformer.providers.ledger import Entry, Ledger
-from minitransformer.providers.models import HOUR, MINUTES_5, rules_for
-from minitransformer.providers.prompt import estimated_layout
+from minitransformer.providers.models import (
+    HOUR,
+    HOURS_12,
+    MINUTES_5,
+    MODELS,
+    rules_for,
+    why_no_rules,
+)
 from tests.serving import (
     BREAKPOINT,
     SONNET,
@@ -16,6 +27,7 @@ from tests.serving import (
     Sdks,
     claude,
     gpt,
+    response_to,
     start_server,
     system_ending_at,
     text,
@@ -25,6 +37,7 @@ from tests.serving import (
 LONG = "A fixed text. " * 80
 TOOL = {"name": "find", "description": LONG, "input_schema": {"type": "object", "required": []}}
 MARKER = {"cache_control": {"type": "ephemeral"}}
+IN_MEMORY = {"prompt_cache_retention": "in_memory"}
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +182,8 @@ def test_what_a_change_loses(api):
     assert 0 < to_system < whole == api.send(body).read
     assert api.send(body | {"tool_choice": {"type": "none"}}).read == to_system
     assert api.send(body | {"thinking": {"type": "adaptive"}}).read == to_system
+    assert api.send(body | {"output_config": {"effort": "low"}}).read == to_system
+    assert api.send(body | {"output_config": {"effort": "high"}}).read == whole
     assert api.send(body, workspace="other").read == 0
     assert api.send(body | {"model": "claude-sonnet-5"}).read == 0
     swapped_keys = TOOL | {"input_schema": {"required": [], "type": "object"}}
@@ -186,6 +201,8 @@ def test_what_a_change_loses(api):
         (claude(user(text("a", "1h")), **MARKER), "differs from the top-level"),
         (claude(system=[text("a", "2h")]), "must be one of 5m, 1h"),
         (claude(user("a") | MARKER), "not on a message"),
+        (claude(tools=[TOOL | MARKER | {"defer_loading": True}]), "deferred tool"),
+        (gpt("gpt-5.6", user("a"), prompt_cache_options={"ttl": "12h"}), "Responses API only"),
         (gpt("gpt-4o", user(text("a") | BREAKPOINT)), "GPT-5.6 or later"),
         (gpt("gpt-4o", user("a"), prompt_cache_retention="24h"), "must be one of in_memory"),
     ],
@@ -211,9 +228,9 @@ def test_automatic_caching_goes_in_steps_and_has_no_write_fee(api, model, tokens
 
 def test_automatic_caching_cuts_within_a_message_and_forgets(api):
     for ending, gap, options, read in [
-        ("a", 0, {}, 0),
-        ("b", 299, {"prompt_cache_key": "only steers routing"}, 1024),
-        ("c", 301, {"prompt_cache_retention": "24h"}, 0),
+        ("a", 0, IN_MEMORY, 0),
+        ("b", 299, IN_MEMORY | {"prompt_cache_key": "only steers routing"}, 1024),
+        ("c", 301, {}, 0),  # which asks for 24 hours, by default
         ("d", 80_000, {}, 1024),
     ]:
         api.clock.now += gap
@@ -244,7 +261,7 @@ def test_an_entry_is_readable_once_its_response_has_begun():
         anthropic.parse(claude(system=[text(LONG * 4, "5m")]), rules_for(SONNET)),
         Ledger(),
     )
-    positions = rules.positions_of(prompt, estimated_layout(prompt))
+    positions = rules.positions_of(prompt, layout_of(block_sizes(prompt)))
     rules.record(rules.decide(positions, ledger, now=0), ledger, began=0, ready_at=2)
     assert [rules.decide(positions, ledger, now).usage.read > 0 for now in (1, 2, 300, 301)] == [
         0,
@@ -260,3 +277,74 @@ def test_the_ledger_drops_what_has_expired_or_is_over_its_limit():
         ledger.prune(now, most_per_lifetime=1000)
         ledger.record(bytes(now), Entry((MINUTES_5, HOUR)[now % 2], now, now))
     assert len(ledger.entries) == 150 + 1001
+
+
+def test_speed_and_citations_lose_the_system_text_and_keep_the_tools():
+    api, source = BareRules(), {"type": "text", "data": "d"}
+    body = claude(tools=[TOOL | MARKER], system=[text("Be brief", "5m")])
+    tools = api.send(claude(tools=[TOOL | MARKER])).written
+    cited = {"type": "document", "source": source, "citations": {"enabled": True}}
+    assert cached(api.send(body)) == api.send(body | {"speed": "standard"}).read > tools
+    assert api.send(body | {"speed": "fast"}).read == tools
+    assert api.send(body | {"messages": [user(cited)]}).read == tools
+
+
+def test_what_is_no_part_of_the_prefix(api):
+    def send(*messages, header="x", tools=()):
+        system = [text(f"x-anthropic-billing-header: {header}"), text(LONG)]
+        return api.send(claude(user("Hi"), *messages, system=system, tools=[*tools], **MARKER))
+
+    deferred, loading = (
+        TOOL | {"defer_loading": True},
+        [{"type": "tool_reference", "tool_name": "find"}],
+    )
+    first = send()
+    assert send(header="y", tools=[deferred]).read == first.written > 0
+    loaded = send(
+        user({"type": "tool_result", "tool_use_id": "t", "content": loading}), tools=[deferred]
+    )
+    assert (loaded.read, loaded.written > len(LONG)) == (first.written, True)
+    effort = {"role": "system", "content": [], "output_config": {"effort": "low"}}
+    assert send(effort, user("More")).read == first.written
+
+
+@pytest.mark.parametrize(
+    ("model", "is_dropped"), [("claude-haiku-4-5", True), ("claude-opus-4-6", False)]
+)
+def test_some_models_drop_the_thinking_of_earlier_turns(api, model, is_dropped):
+    def tokens(thought, last):
+        thinking = {"type": "thinking", "thinking": thought, "signature": "s"}
+        reply = {"role": "assistant", "content": [thinking, text("So")]}
+        return api.send(claude(user("Hi"), reply, user(last), model=model)).prompt
+
+    result = {"type": "tool_result", "tool_use_id": "t", "content": "ok"}
+    assert (tokens("Hm", text("And")) == tokens(LONG, text("And"))) == is_dropped
+    assert tokens("Hm", result) < tokens(LONG, result)  # that is still the same turn
+
+
+@pytest.mark.parametrize(
+    "change", [{"reasoning_effort": "low"}, {"verbosity": "low"}, {"parallel_tool_calls": False}]
+)
+@pytest.mark.parametrize("model", ["gpt-5", "gpt-5.6"])
+def test_openais_settings_lose_everything(api, model, change):
+    body = gpt(model, user(LONG))
+    assert [api.send(each).read > 0 for each in (body, body | change, body)] == [False, False, True]
+
+
+def test_the_responses_api_has_the_same_rules_and_a_longer_lifetime(api):
+    assert [api.send(response_to("gpt-4o", q, instructions=LONG)).read for q in "ab"] == [0, 1024]
+    body = response_to("gpt-5.6", LONG, prompt_cache_options={"ttl": "12h"})
+    written = api.send(body).written_by_lifetime
+    api.clock.now += HOURS_12 - 1
+    assert written == {HOURS_12: api.send(body).read}
+
+
+def test_every_model_that_the_sdks_list_has_rules_or_a_reason():
+    def names(kind):
+        return (
+            [kind] if isinstance(kind, str) else [n for part in get_args(kind) for n in names(part)]
+        )
+
+    listed = {*names(Model), *names(AllModels)}
+    assert len(listed) > 100
+    assert [name for name in listed if (name in MODELS) == bool(why_no_rules(name))] == []

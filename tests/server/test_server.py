@@ -282,7 +282,9 @@ def test_what_the_local_model_cannot_do_is_a_400(sdks, body, message):
 
 def assert_providers_error(route, response, status):
     assert response.status_code == status, response.text
-    if "messages" in route:
+    if "messages" in route and status == 413:  # which the guide has, and the SDK's types lack
+        assert response.json()["error"]["type"] == "request_too_large"
+    elif "messages" in route:
         anthropic.types.ErrorResponse.model_validate(response.json())
     else:
         assert set(response.json()["error"]) == {"message", "type", "param", "code"}

@@ -8,13 +8,13 @@ import genai_prices
 import pytest
 
 import minitransformer as mt
-from minitransformer.providers import openai
 from minitransformer.providers.models import HOUR, MINUTES_5, MINUTES_30, MODELS, rules_for
 from minitransformer.providers.prices import Rates, dollars, rates_for
+from minitransformer.providers.reported import Counts
 from minitransformer.providers.usage import Usage
 from minitransformer.traffic.calculator import Pattern, quote, quote_own_prices
 from tests.helpers import python, run
-from tests.serving import SONNET, BareRules, claude, gpt, system_ending_at, user
+from tests.serving import SONNET, BareRules, claude, system_ending_at
 
 EXAMPLE = ["--prefix", "8000", "--fresh", "200", "--output", "500", "--requests", "1000"]
 
@@ -30,9 +30,7 @@ def test_each_token_is_billed_once():
         "prompt_tokens": 5000,
         "prompt_tokens_details": {"cached_tokens": 3000, "cache_write_tokens": 1500},
     }
-    usage = openai.read_usage(
-        reported, openai.parse(gpt("gpt-5.6", user("a")), rules_for("gpt-5.6"))
-    )
+    usage = Counts(**reported).usage(MINUTES_30)
     rates = Rates(Decimal(1), Decimal(5), Decimal("0.1"), {MINUTES_30: Decimal("1.25")})
     assert rates.dollars(usage) == Decimal("0.002675")
 
@@ -50,7 +48,12 @@ def test_reads_and_writes_count_towards_a_tier_and_requests_do_not():
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_is_priced_as_the_package_prices_it(model):
     rules = rules_for(model)
-    written = 0 if rules.regime == "automatic" else 700
+    if model in ("claude-mythos-5", "claude-mythos-5-1"):  # which it does not list
+        with pytest.raises(ValueError, match="has no price"):
+            rates_for(model, 0)
+        return
+    has_no_listed_fee = model in ("gpt-6-astra-healthcare", "gpt-6.1-sol-healthcare")
+    written = 0 if rules.regime == "automatic" or has_no_listed_fee else 700
     for read in (5000, 300_000):
         theirs = genai_prices.Usage(
             input_tokens=read + written + 30,
@@ -70,6 +73,27 @@ def test_batch_stacks_with_caching_only_where_the_provider_says():
         ("gpt-4.1", "0.5"),
     ]:
         assert rates_for(model, 9, batch=True).read == Decimal(share) * rates_for(model, 9).plain
+
+
+def test_a_conversation_that_grows_reads_its_last_turn_and_writes_its_new_one():
+    quick, slow = (Pattern(prefix=2000, growth=1000, requests=3, every=gap) for gap in (60, 600))
+    assert costs(quote(SONNET, quick))["no caching"] * 10**6 == 3 * 9000
+    assert costs(quote(SONNET, quick))["5m"] * 10**6 == 3.75 * 4000 + 0.3 * 5000
+    assert costs(quote(SONNET, slow))["5m"] * 10**6 == 3.75 * 9000
+    pings = 0.3 * 2 * 5000  # two in each pause
+    assert costs(quote(SONNET, slow))["5m, kept alive"] * 10**6 == 3.75 * 4000 + 0.3 * 5000 + pings
+    _, output, _ = run("cost", "--prefix", "2k", "--grow", "1k", "--every", "1m", "--json")
+    assert json.loads(output)["uncached_usd"] == pytest.approx(
+        3e-6 * sum(range(2000, 22_000, 1000))
+    )
+
+
+def test_openai_keeps_a_prefix_for_a_day_by_default_where_it_can():
+    defaults = (
+        quote(model, Pattern(prefix=8000, every=1200)).strategies[1]
+        for model in ("gpt-5.4", "gpt-5.4-mini")
+    )
+    assert [(each.name, each.hit_rate) for each in defaults] == [("24h", 0.999), ("5m", 0)]
 
 
 def test_break_even_and_the_cheapest():

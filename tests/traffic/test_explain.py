@@ -1,251 +1,33 @@
 """`explain`: each cause and its place, healthy logs, files as saved, and a loop through `serve`."""
 
 import json
-import random
 from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from minitransformer import survey
-from minitransformer.providers.prices import dollars
 from minitransformer.traffic.explain.log import parse_log
 from minitransformer.traffic.explain.report import explain
 from minitransformer.traffic.explain.text import as_json, as_text
 from minitransformer.traffic.records import read_text
 from tests.helpers import run
-from tests.serving import BREAKPOINT, SONNET, Sdks, claude, gpt, start_server, text, user
-
-MARKER = {"cache_control": {"type": "ephemeral"}}
-START = 1_790_000_000
-
-
-def prose(seed, sentences=120):
-    draw = random.Random(seed)
-
-    def word():
-        return "".join(draw.choices("abcdefghijklmnop", k=5))
-
-    return "".join(" ".join(word() for _ in range(7)) + ". " for _ in range(sentences))
-
-
-RULES = prose("rules")  # 5,160 characters, which is about 1,290 tokens
-TOOLS = [
-    {
-        "name": name,
-        "description": prose(name, 10),
-        "input_schema": {"type": "object", "required": []},
-    }
-    for name in "abc"
-]
-SWAPPED_KEYS = TOOLS[1] | {"input_schema": {"required": [], "type": "object"}}
-EXAMPLES = [f"Example: {prose(n, 2)}\n" for n in range(8)]
-
-
-def question(n):
-    return user(prose(f"question {n}", 2))
-
-
-def asking(n, ttl="5m", **options):
-    return claude(question(n), **{"system": [text(RULES, ttl)], **options})
-
-
-def answers(n):
-    return {topic: f"{prose((topic + str(n)), 1)[:11]}" for topic in survey.TOPICS}
-
-
-def turns(count, seed=""):
-    return [
-        {"role": ("user", "assistant")[n % 2], "content": prose(f"{seed}{n}", 8)}
-        for n in range(2 * count + 1)
-    ]
-
-
-def shuffled(items, n):
-    return random.Random(n).sample(items, len(items))
-
-
-def lines_of(bodies, gap=10):
-    return [
-        json.dumps({"timestamp": START + gap * n, "request": body}) for n, body in enumerate(bodies)
-    ]
-
-
-def report_of(make, gap=10, count=8):
-    return explain(parse_log("\n".join(lines_of(map(make, range(count)), gap))))
-
-
-def stamped(n):
-    return f"Time: 10:0{n}\n{RULES}"
-
-
-# How each request is made, the gap between them, and the one finding: its cause, path and offset.
-BROKEN = {
-    "a timestamp": (
-        lambda n: asking(n, system=[text(stamped(n), "5m")]),
-        10,
-        "changed_prefix",
-        "system[0].text",
-        10,
-    ),
-    "a timestamp in text with no sentences": (
-        lambda n: asking(n, system=[text(f"t={n} " + RULES.replace(".", ""), "5m")]),
-        *(10, "changed_prefix", "system[0].text", 2),
-    ),
-    "a timestamp in a conversation": (
-        lambda n: claude(*turns(n), system=stamped(n), **MARKER),
-        *(10, "changed_prefix", "system", 10),
-    ),
-    "a timestamp on OpenAI": (
-        lambda n: gpt("gpt-4o", {"role": "system", "content": stamped(n)}, question(n)),
-        *(10, "changed_prefix", "messages[0].content", 10),
-    ),
-    "an id at the end of the marked block": (
-        lambda n: asking(n, system=[text(f"{RULES}Id: {n}", "5m")]),
-        *(10, "changed_prefix", "system[0].text", len(RULES) + 4),
-    ),
-    "a date in a tool": (
-        lambda n: asking(n, tools=[TOOLS[0] | {"description": f"Day {n}"}]),
-        *(10, "changed_prefix", "tools[0].description", 4),
-    ),
-    "the marker on the question": (
-        lambda n: claude(user(text(f"{n}?", "5m")), system=RULES),
-        *(10, "changed_prefix", "messages[0].content[0].text", 0),
-    ),
-    "a tool added midway": (
-        lambda n: asking(n, tools=TOOLS[: 2 + (n > 3)]),
-        *(10, "changed_prefix", "tools[2]", 0),
-    ),
-    "a sliding window": (
-        lambda n: claude(*turns(n + 6)[2 * n :], system=[text(RULES, "5m")], **MARKER),
-        *(10, "changed_prefix", "messages[0].content", 0),
-    ),
-    "another tool_choice": (
-        lambda n: claude(
-            *turns(n + 3), system=RULES, tool_choice={"type": "none" if n > 3 else "auto"}, **MARKER
-        ),
-        *(10, "changed_prefix", "tool_choice", None),
-    ),
-    "a note on the last turn that the next turn drops": (
-        lambda n: claude(
-            *turns(n)[:-1], user(f"{turns(n)[-1]['content']}Now: {n}"), system=RULES, **MARKER
-        ),
-        *(10, "changed_prefix", "messages[0].content", len(turns(0)[0]["content"])),
-    ),
-    "other tools each time": (
-        lambda n: asking(n, tools=[TOOLS[0] | {"name": f"tool_{n}"}, TOOLS[1]]),
-        *(10, "changed_prefix", "tools[0]", 15),
-    ),
-    "four users in turn, each named at the top": (
-        lambda n: asking(n, system=[text(f"User {n % 4}.\n{RULES}", "5m")]),
-        *(10, "changed_prefix", "system[0].text", 5),
-    ),
-    "a timestamp that ends a conversation's system text": (
-        lambda n: claude(*turns(n), system=f"{RULES}Time: {n}", **MARKER),
-        *(10, "changed_prefix", "system", len(RULES) + 6),
-    ),
-    "the survey": (
-        lambda n: claude(
-            user(*survey.FORM.filled_in(answers(n), None)), system=[text(RULES, "5m")]
-        ),
-        *(10, "stranded_static_text", "messages[0].content[1].text", 0),
-    ),
-    "the survey as one string": (
-        lambda n: claude(
-            user(survey.answers_in_the_blanks(answers(n))), system=[text(RULES, "5m")]
-        ),
-        *(10, "stranded_static_text", "messages[0].content", len(survey.QUESTIONS[0]) + 12),
-    ),
-    "the question before the document": (
-        lambda n: gpt("gpt-4o", user(f"{n}?\n{RULES}")),
-        *(10, "stranded_static_text", "messages[0].content", 0),
-    ),
-    "tools swapped": (
-        lambda n: asking(n, tools=TOOLS[:: 1 if n < 4 else -1]),
-        *(10, "reordered", "tools[0]", 10),
-    ),
-    "tools shuffled": (lambda n: asking(n, tools=shuffled(TOOLS, n)), 10, "reordered", ..., ...),
-    "keys swapped": (
-        lambda n: asking(n, tools=[TOOLS[0], SWAPPED_KEYS if n % 2 else TOOLS[1]]),
-        *(10, "reordered", "tools[1].input_schema", 2),
-    ),
-    "examples shuffled": (
-        lambda n: asking(n, system=[text(RULES + "".join(shuffled(EXAMPLES, n)), "5m")]),
-        *(10, "reordered", "system[0].text", ...),
-    ),
-    "no marker": (lambda n: asking(n, ttl=None), 10, "no_marker", "system[0].text", None),
-    "no marker, and long gaps": (
-        lambda n: asking(n, ttl=None),
-        1200,
-        "no_marker",
-        "system[0].text",
-        None,
-    ),
-    "no marker in a conversation": (
-        lambda n: claude(*turns(n), system=RULES),
-        10,
-        "no_marker",
-        ...,
-        None,
-    ),
-    "no marker on GPT-5.6": (
-        lambda n: gpt("gpt-5.6", {"role": "developer", "content": RULES}, question(n)),
-        *(10, "no_marker", "messages[0].content", None),
-    ),
-    "explicit mode, and no marker": (
-        lambda n: gpt("gpt-5.6", user(RULES), *turns(n), prompt_cache_options={"mode": "explicit"}),
-        *(10, "no_marker", "messages[1].content", None),
-    ),
-    "too short": (
-        lambda n: asking(n, system=[text(RULES[:3000], "5m")]),
-        10,
-        "below_minimum",
-        "system[0].text",
-        None,
-    ),
-    "too short on OpenAI": (
-        lambda n: gpt("gpt-5", {"role": "system", "content": RULES[:3600]}, question(n)),
-        *(10, "below_minimum", "messages[0].content", None),
-    ),
-    "twenty minutes apart": (asking, 1200, "expired", None, None),
-    "an hour apart on OpenAI": (lambda n: gpt("gpt-5", user(RULES)), 3600, "expired", None, None),
-    "many blocks at once": (
-        lambda n: claude(*turns(12 * n), system=RULES, **MARKER),
-        *(10, "lookback", "messages[0].content", None),
-    ),
-    "all at once": (asking, 0.01, "parallel", None, None),
-    "another model": (
-        lambda n: asking(n, model=SONNET if n < 4 else "claude-opus-4-8"),
-        *(10, "model_changed", "model", None),
-    ),
-}
-HEALTHY = {
-    "one marked prefix": asking,
-    "an hour's lifetime": lambda n: asking(n, ttl="1h"),
-    "a conversation": lambda n: claude(*turns(n), system=RULES, **MARKER),
-    "a conversation that starts short": lambda n: claude(
-        *turns(2 * n), system=RULES[:2500], **MARKER
-    ),
-    "two conversations in turn": lambda n: claude(
-        *turns(n // 2, n % 2), system=[text(RULES, "5m")], **MARKER
-    ),
-    "two applications in turn": lambda n: asking(n, system=[text(prose(n % 2), "5m")]),
-    "two agents with like rules": lambda n: asking(
-        n, system=[text(f"Agent {n % 2}. {RULES}", "5m")]
-    ),
-    "the survey, fixed text first": lambda n: claude(
-        user(*survey.FORM.fixed_first(answers(n))), system=RULES
-    ),
-    "nothing in common": lambda n: claude(user(prose(n))),
-    "short prompts": lambda n: claude(question(n), system="Be brief."),
-    "automatic": lambda n: gpt("gpt-4o", {"role": "system", "content": RULES}, question(n)),
-    "a conversation on GPT-5.6": lambda n: gpt(
-        "gpt-5.6", {"role": "developer", "content": RULES}, *turns(n)
-    ),
-    "a marker on GPT-5.6": lambda n: gpt("gpt-5.6", user(text(RULES) | BREAKPOINT), question(n)),
-}
+from tests.serving import Sdks, claude, gpt, start_server, text, user
+from tests.traffic.logs import (
+    BROKEN,
+    HEALTHY,
+    RULES,
+    START,
+    TOOLS,
+    answers,
+    asking,
+    lines_of,
+    prose,
+    question,
+    report_of,
+    shuffled,
+    stamped,
+)
 
 
 @pytest.mark.parametrize("name", BROKEN)
@@ -298,7 +80,7 @@ def test_a_marker_on_text_that_is_always_new():
     ("name", "advice", "followed"),
     [
         ("no marker in a conversation", "top-level cache_control", HEALTHY["a conversation"]),
-        ("no marker", "on the last block that requests share", asking),
+        ("no marker", "End the fixed text with a cache_control", asking),
         ("twenty minutes apart", '"ttl": "1h"', HEALTHY["an hour's lifetime"]),
     ],
 )
@@ -409,40 +191,6 @@ def test_broken_lines_are_named_and_counted():
     ]:
         with pytest.raises(ValueError, match=message):
             parse_log(content)
-
-
-pieces = st.sampled_from(
-    [RULES[:2600], RULES[2600:], "Yes. ", "\n", "é\ud800", prose(1, 9), "x" * 3000]
-)
-blocks = st.builds(
-    text, st.lists(pieces, min_size=1, max_size=3).map("".join), st.sampled_from([None, None, "5m"])
-)
-bodies = st.builds(
-    lambda model, tools, system, said: {
-        "model": model,
-        "tools": tools,
-        "system": system,
-        "messages": [user(b) for b in said],
-    },
-    st.sampled_from([SONNET, SONNET, "gpt-4o", "gpt-5.6"]),
-    st.lists(st.sampled_from([*TOOLS, SWAPPED_KEYS]), max_size=3),
-    st.lists(blocks, max_size=1),
-    st.lists(blocks, min_size=1, max_size=3),
-)
-
-
-@given(st.lists(bodies, min_size=2, max_size=8), st.sampled_from([0.1, 10, 400]))
-def test_any_log_is_explained_and_its_sums_agree(requests, gap):
-    report = explain(parse_log("\n".join(lines_of(requests, gap))))
-    assert all(min(usage.read, usage.written) >= 0 < usage.plain for usage in report.usages)
-    # Priced afresh: a fix that keeps the models must cost what the usage that it predicts costs.
-    models = [request.prompt.model for request in report.log.requests]
-    assert report.usd == sum(map(dollars, models, report.usages))
-    for finding in report.findings:
-        if finding.cause != "model_changed":
-            after = sum(map(dollars, models, finding.usages_after_fix))
-            assert (finding.usd_after_fix, finding.saving_usd) == (after, report.usd - after)
-    as_text(report).encode()
 
 
 def test_the_command_as_a_check_prints_prompts_as_text():

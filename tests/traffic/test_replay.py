@@ -81,7 +81,7 @@ def test_a_file_as_people_save_it(tmp_path):
         (b'{"timestamp": 1}', "lacks input_length and hash_ids"),
         (b'{"timestamp": NaN, "input_length": 1, "hash_ids": [1]}', "timestamp"),
         (b'{"timestamp": 1, "input_length": "1", "hash_ids": [1]}', "input_length"),
-        (b'{"timestamp": 1, "input_length": 1, "hash_ids": [[1]]}', "whole numbers"),
+        (b'{"timestamp": 1, "input_length": 1, "hash_ids": [[1]]}', "hash_ids.*must be an integer"),
         (b'{"timestamp": 1, "input_length": 48, "hash_ids": [1, 2, 3]}', "--tokens-per-id"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -89,6 +89,23 @@ def test_a_file_as_people_save_it(tmp_path):
 def test_a_malformed_line_is_reported_by_its_number(tmp_path, line, message):
     with pytest.raises(ValueError, match=f"line 3: .*{message}"):
         read_trace(write(tmp_path, LINES[0].encode() + b"\n\n" + line))
+
+
+def test_a_trace_as_pandas_writes_it_and_one_in_seconds(tmp_path):
+    def saved(gap, kind=int):
+        record = {"input_length": kind(1024), "hash_ids": [kind(1), kind(2)]}
+        return write(
+            tmp_path, json.dumps([{"timestamp": n * gap} | record for n in range(8)]).encode()
+        )
+
+    def hit_rate(*options):
+        code, output, error = run("replay", str(saved(900.75)), "--json", *options)
+        return error if code else json.loads(output)["hit_rate"]
+
+    assert read_trace(saved(5, float)) == read_trace(saved(5))
+    assert "--time-unit s" in hit_rate("--ttl", "5m")
+    assert hit_rate("--ttl", "5m", "--time-unit", "s") == 0
+    assert hit_rate("--ttl", "5m", "--time-unit", "ms") == hit_rate() > 0.8
 
 
 def test_units():

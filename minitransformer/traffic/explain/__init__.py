@@ -1,10 +1,12 @@
 """Why a log's requests missed the cache, and what mending that would save.
 
-log          reads the requests
-billing      replays them under the provider's rules
-history      finds the earlier request that is most like each one
-differences  says how the two differ, comparing `segments`
-causes       says why that was a miss
-fixes        gives the advice, and the log as it would then be (`edits`, `rewriting`)
-report       prices each fix by replaying that log, and `text` prints it
+The usage that the provider reported is the truth. A replay under its rules only explains it.
+
+envelopes    finds the request and the response in each kind of log
+log          makes requests of them, and `bills` prices those
+sizes        says where each block falls among the reported tokens
+replay       runs the requests under the rules, as they were or after a fix
+history      finds the earlier request most like each, and `differences` how the two differ
+causes/      each cause: how it is found, what is said of it, and its fix, made of `edits`
+report       prices each fix, `changes` shows it, and `text` prints it all
 """

@@ -28,6 +28,7 @@ class Kin:
     fork: Node  # the last that it shared with any earlier request
     earlier: int | None  # the most similar request before it
     difference: Difference
+    appends: int  # how many turns in a row, up to this one, only added to the one before
 
 
 class History:
@@ -37,9 +38,10 @@ class History:
         self.segments = segments
         self._roots: dict[str, Node] = {}
         self._requests: list[tuple[Sequence[Block], list[Node]]] = []
+        self.kin: list[Kin] = []
         self._latest_with: dict[tuple[str, str], int] = {}  # by owner, and a longest segment
 
-    def add(self, owner: str, blocks: Sequence[Block]) -> Kin:
+    def add(self, owner: str, blocks: Sequence[Block]) -> None:
         number = len(self._requests)
         path: list[Node] = []
         fork = root = self._roots.setdefault(owner, Node(latest=-1))
@@ -62,7 +64,10 @@ class History:
             node.latest = number
         self._latest_with.update(dict.fromkeys(landmarks, number))
         self._requests.append((blocks, path))
-        return Kin(path, fork, best, Difference("none", 0) if best is None else differences[best])
+        difference = Difference("none", 0) if best is None else differences[best]
+        is_append = best is not None and difference.kind == "none"
+        appends = self.kin[best or 0].appends + bool(new) if is_append else 0
+        self.kin.append(Kin(path, fork, best, difference, appends))
 
     def _candidates(
         self, path: list[Node], fork: Node, new: Sequence[Block], landmarks: list[tuple[str, str]]

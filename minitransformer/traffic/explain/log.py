@@ -1,135 +1,142 @@
-"""Reading a log of requests, in any of the forms that people keep one."""
+"""A log as requests, in order of time."""
 
-import json
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
-from typing import Any
+from itertools import pairwise
+from statistics import median
 
-from minitransformer.providers import anthropic, fields, openai
-from minitransformer.providers.fields import Json, parse_object
-from minitransformer.providers.models import rules_for
-from minitransformer.providers.prices import rates_for
+from minitransformer.providers.formats import CHAT, MESSAGES, Format, format_of
+from minitransformer.providers.models import MINUTES_5, MODELS, UnknownModel, makers_name
 from minitransformer.providers.prompt import Prompt
-from minitransformer.providers.usage import Usage
-from minitransformer.traffic.records import numbered_lines
-
-ASSUMED_WAIT = 1.0  # seconds until a response begins, where the log does not say
+from minitransformer.providers.raw import Json
+from minitransformer.providers.reported import Response
+from minitransformer.providers.usage import Usage, total
+from minitransformer.providers.validation import validated
+from minitransformer.traffic.explain.bills import Bill, bill_of
+from minitransformer.traffic.explain.envelopes import Envelope, opened
+from minitransformer.traffic.records import numbered_records
 
 
 @dataclass(frozen=True)
-class Logged:
+class Call:
+    """Any request that was billed."""
+
     line: int  # or its place in a JSON array
+    envelope: Envelope
+    bill: Bill
+    reported: Usage | None
+    time: float  # guessed from its neighbours, if the envelope has none
+    why_undiagnosed: str
+
+
+@dataclass(frozen=True)
+class Request(Call):
+    """One whose prompt and rules are known, so that it can be replayed."""
+
+    format: Format
     prompt: Prompt
-    time: float | None = None
-    reported: Usage | None = None
-    batch: bool = False
-    owner: str = ""
-    wait: float | None = None  # seconds until its response began
-    id: str = ""
+
+    @property
+    def body(self) -> Json:
+        return self.envelope.body
 
 
 @dataclass(frozen=True)
 class Log:
-    requests: list[Logged]  # in order of time, if all have one
+    requests: list[Call]
     broken: list[tuple[int, str]] = field(default_factory=list)  # line, and what is wrong
     repeats: int = 0  # lines that only told more of a request already seen
-    failed: int = 0  # requests that got an error, and so no bill
+    failed: int = 0  # requests that were not billed
     unit: str = "line"
 
     @property
-    def has_times(self) -> bool:
-        return all(request.time is not None for request in self.requests)
+    def untimed(self) -> int:
+        return sum(request.envelope.time is None for request in self.requests)
 
 
-def parse_log(text: str) -> Log:
-    unit, records = _records(text)
-    by_id: dict[str | int, Logged] = {}
-    texts: dict[str, str] = {}
-    broken, failed = [], 0
-    for number, record in records:
+def parse_log(text: str, aliases: Mapping[str, str] | None = None) -> Log:
+    """`aliases` maps names of the user's own, such as an Azure deployment's, to models."""
+    unit, records = numbered_records(text)
+    calls: list[Call] = []
+    broken, failed, place_of_id = [], 0, dict[str | int, int]()
+    for number, read in records:
         try:
-            request = _logged(number, parse_object(record) if unit == "line" else record, texts)
+            envelope = opened(read())
+            call = envelope and _call(number, envelope, aliases or {})
         except (ValueError, RecursionError) as error:
             broken.append((number, str(error)))
             continue
-        if request is None:
+        if not call:
             failed += 1
             continue
         # Some tools log a streamed response several times, as its output grows.
-        first = by_id.setdefault(request.id or number, request)
-        if request.reported and request.reported.output > (first.reported or Usage()).output:
-            by_id[request.id or number] = replace(first, reported=request.reported)
-    repeats = len(records) - len(broken) - failed - len(by_id)
-    log = Log(list(by_id.values()), broken, repeats, failed, unit)
-    if not log.requests:
+        response_id = call.envelope.response.get("id") or number
+        at = place_of_id.get(response_id)
+        if at is None or calls[at].envelope.body != call.envelope.body:
+            place_of_id[response_id] = len(calls)
+            calls.append(call)
+        elif call.reported and call.reported.output >= (calls[at].reported or Usage()).output:
+            calls[at] = replace(call, line=calls[at].line, time=calls[at].time)
+    if not calls:
         why = f"; {unit} {broken[0][0]}: {broken[0][1]}" if broken else ""
         raise ValueError(f"the log has no usable requests{why}")
-    if log.has_times:
-        log.requests.sort(key=lambda request: request.time or 0)
-    return log
+    repeats = len(records) - len(broken) - failed - len(calls)
+    return Log(_in_order(calls), broken, repeats, failed, unit)
 
 
-def _records(text: str) -> tuple[str, list[tuple[int, Any]]]:
-    """One JSON value, or else one to a line."""
+def _call(line: int, envelope: Envelope, aliases: Mapping[str, str]) -> Call:
+    response = validated(Response, envelope.response, "response")
+    name = str(envelope.body.get("model") or response.model)
+    name = aliases.get(name) or aliases.get(name.rpartition("/")[2], name)
+    if makers_name(name)[0] not in MODELS and response.model in MODELS:
+        name = response.model or name  # the request had a deployment's or a router's name
+    counts, prompt, why = response.usage, None, ""
     try:
-        whole = json.loads(text)
-    except json.JSONDecodeError as error:
-        if text.lstrip()[:1] == "[" and error.msg != "Extra data":
-            raise ValueError(f"the array is broken at line {error.lineno}: {error.msg}") from error
-    except (RecursionError, ValueError):
-        pass  # reading it by lines will say where
-    else:
-        return "item", list(enumerate(whole if isinstance(whole, list) else [whole], start=1))
-    return "line", numbered_lines(text)
+        wire_format, prompt = _parsed(line, envelope, makers_name(name)[0])
+    except ValueError as error:
+        if counts is None:
+            raise
+        why = str(error).partition(". ")[0]  # the provider did take it, so it still counts
+    lifetime = MINUTES_5
+    if prompt:
+        asked = {prompt.automatic, *(block.marker for block in prompt.blocks)}
+        lifetime = min(filter(None, asked), default=prompt.rules.lifetimes[0])
+    runs = [run.usage(lifetime) for run in counts.iterations or [counts]] if counts else []
+    if len(runs) > 1 or response.web_searches:
+        why = why or "the provider ran the model several times, on more than the request shows"
+    bill, time = bill_of(envelope, name, response, runs), envelope.time or 0.0
+    envelope = envelope._replace(owner=f"{envelope.owner} {makers_name(name)[1]}")
+    known = line, envelope, bill, total(runs) if runs else None, time, why
+    return Request(*known, wire_format, prompt) if prompt else Call(*known)
 
 
-def _logged(number: int, record: Any, texts: dict[str, str]) -> Logged | None:
-    if not isinstance(record, dict):
-        raise ValueError("expected a JSON object")
-    response = fields.field(record, "response", dict, default={})
-    if response.get("error"):
-        return None
-    body = fields.field(record, "request", dict, default=record)
-    batched = body.get("params", body.get("body")) if "custom_id" in body else None
-    body = batched if isinstance(batched, dict) else body
-    if "messages" not in body:
-        raise ValueError("it has no messages: only Messages and Chat Completions requests are read")
-    rules = rules_for(fields.field(body, "model", str))
-    api = anthropic if rules.provider == "anthropic" else openai
-    prompt = api.parse(body, rules)
-    rates_for(prompt.model, 0, batch=batched is not None)  # raises if it cannot be priced
-    # A log repeats itself a great deal, so equal texts are made one object.
-    blocks = [each._replace(text=texts.setdefault(each.text, each.text)) for each in prompt.blocks]
-
-    usage = fields.field(response, "usage", dict, at="response", default=None)
-    local: Json = fields.field(response, "local", dict, at="response", default={})
-    return Logged(
-        number,
-        replace(prompt, blocks=blocks),
-        _seconds(record.get("timestamp")),
-        None if usage is None else api.read_usage(usage, prompt),
-        batch=batched is not None,
-        owner=fields.field(local, "cache", str, default=""),
-        wait=_seconds(local.get("seconds_to_first_token")),
-        id=fields.field(response, "id", str, at="response", default=""),
-    )
+def _parsed(line: int, envelope: Envelope, model: str) -> tuple[Format, Prompt]:
+    if model not in MODELS:
+        raise UnknownModel(model)
+    is_claude, usage = MODELS[model].provider == "anthropic", envelope.response.get("usage") or {}
+    wire_format = format_of(envelope.body, envelope.url, usage) or (MESSAGES if is_claude else CHAT)
+    if wire_format is MESSAGES and not is_claude:
+        raise ValueError(f"it is in Anthropic's format, and how that reached {model} is not known")
+    return wire_format, prompt_in(envelope, wire_format, model, line)
 
 
-def _seconds(timestamp: Any) -> float | None:
-    """ISO 8601, taken for UTC unless it says otherwise, or a count from 1970."""
-    if timestamp is None:
-        return None
-    try:
-        seconds = float(timestamp)
-    except (TypeError, ValueError, OverflowError):
-        try:
-            moment = datetime.fromisoformat(timestamp)
-        except (TypeError, ValueError):
-            raise ValueError("timestamp: must be ISO 8601, or seconds since 1970") from None
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    if isinstance(timestamp, bool) or not math.isfinite(seconds):
-        raise ValueError("timestamp: must be a finite number")
-    while seconds > 1e11:  # the year 5138, so it counts milliseconds or less
-        seconds /= 1000
-    return seconds
+def prompt_in(envelope: Envelope, wire_format: Format, model: str, line: int) -> Prompt:
+    prompt = wire_format.parse(envelope.body | {"model": model}, MODELS[model])
+    blocks = list(prompt.blocks)
+    for number, block in enumerate(blocks):
+        is_cut = envelope.cuts_data and ("base64" in block.text[:300] or "_truncated" in block.text)
+        if is_cut or block.kind == "hidden":  # what we cannot see may differ, so it matches nothing
+            blocks[number] = block._replace(kind="hidden", text=str(line))
+    return replace(prompt, blocks=blocks)
+
+
+def _in_order(calls: list[Call]) -> list[Call]:
+    """One that has no time is taken to follow the line before it, after the usual gap."""
+    times = sorted(call.time for call in calls if call.envelope.time is not None)
+    gap = median([later - earlier for earlier, later in pairwise(times)] or [0])
+    latest = times[0] - 2 * gap if times else 0.0
+    for number, call in enumerate(calls):
+        if call.envelope.time is None:
+            calls[number] = replace(call, time=latest + gap)
+        latest = calls[number].time
+    return sorted(calls, key=lambda call: call.time)

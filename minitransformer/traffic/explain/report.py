@@ -1,22 +1,24 @@
 """A log's bill, and the causes of its misses, each with what its fix would save."""
 
-import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from statistics import mode
 
 from minitransformer.providers.usage import Usage, total
-from minitransformer.traffic.explain.billing import Replayer
-from minitransformer.traffic.explain.causes import Diagnosis, Miss
-from minitransformer.traffic.explain.fixes import Fixer
+from minitransformer.traffic.explain import causes
+from minitransformer.traffic.explain.bills import Bill
+from minitransformer.traffic.explain.causes.case import Case, Fix, Miss, Told, Traffic
+from minitransformer.traffic.explain.changes import Change, Place, changes
 from minitransformer.traffic.explain.history import History
-from minitransformer.traffic.explain.log import Log
-from minitransformer.traffic.explain.places import Place
+from minitransformer.traffic.explain.log import Call, Log, Request
+from minitransformer.traffic.explain.replay import Replay
 from minitransformer.traffic.explain.segments import Segmenter
 
 MOST_FINDINGS = 12  # each costs some replays of the whole log
 WORTHWHILE = Decimal("0.01")  # of what the prompts cost
+UNKNOWN_SIZE = "it has no usage, and a part whose size cannot be known, such as a linked file"
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,19 @@ class Finding:
     detail: str
     lost_tokens: int
     fix: str
-    usages_after_fix: list[Usage]  # for every request of the log
-    usd_after_fix: Decimal
-    saving_usd: Decimal
+    change: list[Change]  # that the fix makes to the first of them
+    requests_after_fix: list[Call]  # every request of the log
+    usages_after_fix: list[Usage]
+    usd_after_fix: Decimal | None  # None if none of the requests that missed has a price
+    saving_usd: Decimal | None
 
 
 @dataclass(frozen=True)
 class Report:
     log: Log
     usages: list[Usage]  # reported where the log has them, and otherwise estimated
-    usd: Decimal
-    uncached_usd: Decimal
+    usd: Decimal | None  # of the requests that have a price. None if none has
+    uncached_usd: Decimal | None
     findings: list[Finding]  # the largest saving first
     unexamined: int  # smaller groups of misses, past MOST_FINDINGS
 
@@ -53,86 +57,116 @@ class Report:
 
 
 def explain(log: Log) -> Report:
-    replayer, segments = Replayer(log), Segmenter()
-    history, prompts = History(segments), [request.prompt for request in log.requests]
-    kin = [
-        history.add(f"{request.prompt.rules.provider} {request.owner}", request.prompt.blocks)
-        for request in log.requests
-    ]
-    replayed, groups = [], defaultdict(list)
-    for step in replayer.steps(prompts):
-        replayed.append(step.usage)
-        for miss in Diagnosis(step, replayer, kin).misses():
-            groups[prompts[miss.number].rules.regime, miss.remedy, _site(miss)].append(miss)
+    requests = [call for call in log.requests if isinstance(call, Request)]
+    replay, history = Replay(requests), History(Segmenter())
+    for number, request in enumerate(requests):
+        history.add(
+            f"{request.prompt.rules.provider} {request.envelope.owner}", request.prompt.blocks
+        )
+        is_unknown = request.reported is None and None in replay.sizes.estimates[number]
+        bill = Bill(why_unpriced=UNKNOWN_SIZE) if is_unknown else request.bill
+        requests[number] = replace(
+            request, bill=bill, why_undiagnosed=replay.why_undiagnosed(number)
+        )
+    traffic, groups = Traffic(requests, history.kin, history.segments), defaultdict(list)
+    for step in replay.steps():
+        if not requests[step.number].why_undiagnosed:
+            for miss in causes.misses(Case(step, replay, traffic)):
+                groups[requests[miss.number].prompt.rules.regime, miss.fixes, miss.site].append(
+                    miss
+                )
 
-    usages = [request.reported or own for request, own in zip(log.requests, replayed, strict=True)]
-    usd, replayed_usd = (replayer.dollars(prompts, each) for each in (usages, replayed))
-    prompts_usd = usd - replayer.dollars(prompts, [Usage(output=each.output) for each in usages])
+    calls, usages = _merged(log, requests, map(replay.usage, range(len(requests))))
+    usd = _dollars(calls, usages)
+    prompts_usd = usd - _dollars(calls, (Usage(output=usage.output) for usage in usages))
     largest = sorted(groups.values(), key=lambda misses: -sum(miss.tokens for miss in misses))
     findings = []
     for misses in largest[:MOST_FINDINGS]:
-        cause = mode(miss.cause for miss in misses)
-        misses.sort(key=lambda miss: miss.cause != cause)  # the first will be the example
-        # A fix is measured against the replay, so that an error in an estimate is on both sides.
-        before = usd if cause == "unexplained" else replayed_usd
-        finding = _finding(Fixer(misses, replayer, kin, segments), before, total(replayed).read)
-        if _is_worth_telling(misses, finding.saving_usd > WORTHWHILE * prompts_usd, len(prompts)):
+        finding = _finding(misses, traffic, replay, log, usd)
+        reads_more = total(finding.usages_after_fix).read > total(usages).read
+        pays = (
+            reads_more
+            if finding.saving_usd is None
+            else finding.saving_usd > WORTHWHILE * prompts_usd
+        )
+        if _is_worth_telling(misses, pays, len(requests)):
             findings.append(finding)
-    findings.sort(key=lambda finding: -finding.saving_usd)
-    uncached = replayer.dollars(prompts, [usage.uncached() for usage in usages])
-    return Report(log, usages, usd, uncached, findings, len(largest[MOST_FINDINGS:]))
-
-
-def _site(miss: Miss) -> str:
-    """Misses at messages[2] and messages[4] are one fault. Those in two system blocks are two."""
-    if miss.place is None or miss.remedy in ("mark", "unmark", "look_further", "pad"):
-        return ""
-    if miss.remedy == "keep_model":
-        return str(miss.place.now)
-    if miss.remedy == "fixed_first":
-        return re.sub(r"^(messages)\[[1-9]\d*\]\.content.*", r"\1", miss.place.path)
-    return miss.place.path.partition("[")[0]
+    findings.sort(key=lambda finding: -(finding.saving_usd or 0))
+    uncached = _dollars(calls, (usage.uncached() for usage in usages))
+    paid, otherwise = (usd, uncached) if _has_a_price(calls) else (None, None)
+    return Report(
+        replace(log, requests=calls),
+        usages,
+        paid,
+        otherwise,
+        findings,
+        len(largest[MOST_FINDINGS:]),
+    )
 
 
 def _is_worth_telling(misses: list[Miss], pays: bool, requests: int) -> bool:
-    if any(miss.was_meant_to_hit for miss in misses):
+    told, is_common = {miss.told for miss in misses}, 2 * len(misses) >= requests - 1
+    if Told.ALWAYS in told or (is_common and Told.IF_COMMON in told):
         return True
-    is_common = 2 * len(misses) >= requests - 1
-    if misses[0].remedy == "unmark":  # a prompt that happens to come just once is no fault
-        return is_common and pays and (len(misses) > 1 or _only_spacing_differs(misses[0].place))
-    # Stranded text is worth knowing of even while the prompt is too short or too rare to cache.
-    strands = misses[0].cause in ("stranded_static_text", "changed_prefix", "reordered")
-    strands = strands and misses[0].remedy not in ("mark", "keep_setting")
-    return (pays and (len(misses) > 1 or is_common)) or (is_common and strands)
+    return pays and (len(misses) > 1 or is_common)
 
 
-def _only_spacing_differs(place: Place | None) -> bool:
-    if place is None or not place.was or not place.now:
-        return False
-    shorter, longer = sorted(("".join(text.split()) for text in (place.was, place.now)), key=len)
-    return longer.startswith(shorter)
-
-
-def _finding(fixer: Fixer, usd_before: Decimal, read_before: int) -> Finding:
+def _finding(
+    misses: list[Miss], traffic: Traffic, replay: Replay, log: Log, usd: Decimal
+) -> Finding:
     """With the cheapest of its fixes."""
-    replayer, outcomes = fixer.replayer, []
-    for fix in fixer.fixes():
-        usages = [step.usage for step in replayer.steps(fix.prompts, in_turn=fix.in_turn)]
-        if not fix.must_add_reads or total(usages).read > read_before:
-            outcomes.append((replayer.dollars(fix.prompts, usages), fix.advice, usages))
-    after, advice, usages = min(outcomes, key=lambda outcome: outcome[0])
-    first, earlier = fixer.first, fixer.kin[fixer.first.number].earlier
-    if len(fixer.misses) == 1 and len(usages) >= 10:
-        advice += " It happened only once: if that was meant, there is nothing to mend."
+    count, donors = len(traffic.requests), [kin.earlier for kin in traffic.kin]
+    read_before = sum(replay.usage(number).read for number in range(count))
+    outcomes: list[tuple[Decimal, Fix, list[Call], list[Usage]]] = []
+    for fix in misses[0].fixes(traffic, misses):
+        replayed = replay.after(fix.changed, donors)
+        if not fix.must_add_reads or total(replayed).read > read_before:
+            requests = [fix.changed.get(n, request) for n, request in enumerate(traffic.requests)]
+            calls, usages = _merged(log, requests, replayed)
+            outcomes.append((_dollars(calls, usages), fix, calls, usages))
+    after, fix, calls, usages = min(outcomes, key=lambda outcome: outcome[0])
+
+    cause = mode(miss.cause for miss in misses)
+    misses = sorted(misses, key=lambda miss: miss.cause != cause)  # the first is the example
+    first, missed = misses[0], [traffic.requests[miss.number] for miss in misses]
+    fixed, earlier = fix.changed.get(first.number, missed[0]), traffic.kin[first.number].earlier
+    change = [
+        *changes(missed[0].body, fixed.body),
+        *changes(missed[0].time, fixed.time, "timestamp"),
+    ]
+    once = " It happened only once: if that was meant, there is nothing to mend."
     return Finding(
-        first.cause,
-        [replayer.requests[number].line for number in fixer.numbers],
-        None if earlier is None else replayer.requests[earlier].line,
+        cause,
+        [request.line for request in missed],
+        None if earlier is None else traffic.requests[earlier].line,
         first.place,
         first.detail,
-        sum(miss.tokens for miss in fixer.misses),
-        advice,
+        sum(miss.tokens for miss in misses),
+        fix.advice + once * (len(misses) == 1 and count >= 10),
+        change,
+        calls,
         usages,
-        after,
-        usd_before - after,
+        *((after, usd - after) if _has_a_price(missed) else (None, None)),
     )
+
+
+def _merged(
+    log: Log, requests: list[Request], usages: Iterable[Usage]
+) -> tuple[list[Call], list[Usage]]:
+    """Those that were replayed, back among those that could only be counted."""
+    replayed = zip(requests, usages, strict=True)
+    rows = [
+        next(replayed) if isinstance(call, Request) else (call, call.reported or Usage())
+        for call in log.requests
+    ]
+    return [call for call, _ in rows], [usage for _, usage in rows]
+
+
+def _dollars(calls: Iterable[Call], usages: Iterable[Usage]) -> Decimal:
+    return sum(
+        (call.bill.dollars(usage) for call, usage in zip(calls, usages, strict=True)), Decimal(0)
+    )
+
+
+def _has_a_price(calls: Iterable[Call]) -> bool:
+    return not all(call.bill.why_unpriced for call in calls)

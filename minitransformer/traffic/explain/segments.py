@@ -28,8 +28,8 @@ class Segmenter:
         """
         is_text = block.kind == "text"
         if (segments := self._of.get((is_text, block.text))) is None:
-            cut = _cut(block.text) if is_text else [_sorted(block.text)]
-            segments = list(map(self._one_of_each.setdefault, cut, cut))
+            pieces = cut(block.text) if is_text else [_sorted(block.text)]
+            segments = list(map(self._one_of_each.setdefault, pieces, pieces))
             self._of[is_text, block.text] = segments
         if past and is_text:
             return segments[bisect_right(list(accumulate(map(len, segments))), past) :]
@@ -39,7 +39,7 @@ class Segmenter:
         return max(self(block), key=len, default="")
 
 
-def _cut(text: str) -> list[str]:
+def cut(text: str) -> list[str]:
     segments = []
     for found in filter(None, _SEGMENT.findall(text)):
         if len(found) <= _LONGEST:

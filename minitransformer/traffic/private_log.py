@@ -1,10 +1,18 @@
-"""The file that `serve --log` appends to."""
+"""The file that `serve --log` and `recording_client` append to."""
 
 import os
 import stat
 from pathlib import Path
 
 _OWNER_ONLY = 0o600
+
+
+def check_private(path: str | Path) -> None:
+    """Make the file now, so that a bad path fails at once and not at the first request."""
+    try:
+        append_line(path, "")
+    except OSError as error:
+        raise ValueError(f"cannot keep a private log in {path}: {error.strerror}") from error
 
 
 def append_line(path: str | Path, line: str) -> None:

@@ -1,0 +1,25 @@
+"""What the routes need of each API. `anthropic_api`, `openai_api` and `responses_api` are such."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from minitransformer.providers.formats import Format
+from minitransformer.providers.raw import Json
+from minitransformer.server.service import Ask, Call, Progress
+
+Events = Callable[[Progress | str], str]  # a stream's next text, given its next piece of news
+
+
+class Api(Protocol):
+    FORMAT: Format
+    PROVIDER: str
+    ID_PREFIX: str
+    OVERLOADED: int  # the status
+    CONTINUES_A_REPLY: bool  # whether a last turn that is the assistant's is left open
+    TEXT_KINDS: set[str]  # the kinds of block that hold only text
+
+    def ask(self, body: Json) -> Ask: ...
+    def response(self, call: Call, progress: Progress) -> Json: ...
+    def stream(self, call: Call) -> Events: ...
+    def error(self, status: int, message: str, request_id: str) -> Json: ...
+    def error_event(self, body: Json) -> str: ...

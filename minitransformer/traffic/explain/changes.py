@@ -1,0 +1,64 @@
+"""Where two JSON values differ."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from minitransformer.providers.prompt import Block
+from minitransformer.store.comparing import shared_length
+
+_BEFORE, _AFTER = 24, 40  # characters shown around a difference
+
+
+class Change(NamedTuple):
+    path: str
+    before: Any  # None if it is added
+    after: Any  # None if it is taken out
+
+
+@dataclass(frozen=True)
+class Place:
+    path: str
+    offset: int | None = None
+    was: str | None = None
+    now: str | None = None
+
+
+def changes(old: Any, new: Any, path: str = "") -> Iterator[Change]:
+    """Each as deep as it goes. Keys in another order are a change to their object."""
+    if old is new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict) and _keeps_order(old, new):
+        for name in old | new:
+            yield from changes(old.get(name), new.get(name), f"{path}.{name}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list):
+        for number, pair in enumerate(zip_longest(old, new)):
+            yield from changes(*pair, f"{path}[{number}]")
+    elif _spelt(old) != _spelt(new):
+        yield Change(path, old, new)
+
+
+def place_of(old: Block, new: Block) -> Place:
+    """Within JSON, the path goes on down to the value that differs."""
+    path, was, now = new.path, old.text, new.text
+    if old.section != new.section and "tools" in (old.section, new.section):  # one more or fewer
+        path, was, now = (old.path, was, "") if old.section == "tools" else (path, "", now)
+    elif old.kind == new.kind and new.kind not in ("text", "tool_result"):  # a result was reshaped
+        first, second = json.loads(was), json.loads(now)
+        if first.get("name") == second.get("name") and (
+            found := next(changes(first, second, path), None)
+        ):
+            path, was, now = found.path, _spelt(found.before), _spelt(found.after)
+    offset = shared_length(was, now)
+    shown = slice(max(offset - _BEFORE, 0), offset + _AFTER)
+    return Place(path, offset, was[shown], now[shown])
+
+
+def _keeps_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    return [name for name in old if name in new] == [name for name in new if name in old]
+
+
+def _spelt(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

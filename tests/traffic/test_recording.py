@@ -1,0 +1,127 @@
+"""`recording_client`, under the official SDKs, against the local server and against mocks."""
+
+import asyncio
+import gzip
+import json
+import threading
+
+import anthropic
+import httpx2
+import openai
+import pytest
+
+import minitransformer as mt
+from minitransformer.traffic import recording
+from minitransformer.traffic.explain.log import parse_log
+from tests.helpers import python
+from tests.serving import claude, gpt, response_to, start_server, text, user
+
+LONG, KEY = "A fixed text. " * 80, "sk-not-a-real-key"
+CLAUDE = claude(system=[text(LONG, "5m")])
+REPLY = {"id": "m", "content": [text("A private reply")], "usage": {"input_tokens": 7}}
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = start_server(log=tmp_path / "served")
+    yield server
+    server.stop()
+
+
+def written(path):
+    for thread in threading.enumerate():
+        if thread.name.endswith("(write)"):
+            thread.join()
+    return path.read_text()
+
+
+def usages(path):
+    log = parse_log(written(path))
+    assert log.broken == []
+    return sorted(
+        (each.reported.prompt, each.reported.read, each.reported.output) for each in log.requests
+    )
+
+
+def mocked(path, status=200, content=REPLY):
+    def answer(request):
+        stream = httpx2.ByteStream(gzip.compress(json.dumps(content).encode()))
+        headers = {"content-encoding": "gzip", "content-type": "application/json"}
+        return httpx2.Response(status, headers=headers, stream=stream)
+
+    client = mt.recording_client(path, transport=httpx2.MockTransport(answer))
+    url = f"http://user:{KEY}@mock.invalid"
+    return anthropic.Anthropic(api_key=KEY, base_url=url, http_client=client, max_retries=0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_api_is_logged_with_the_usage_that_the_server_saw(server, tmp_path, stream):
+    options = {"api_key": KEY, "http_client": mt.recording_client(tmp_path / "log")}
+    messages = anthropic.Anthropic(base_url=server.url, **options).messages
+    client = openai.OpenAI(base_url=f"{server.url}/v1", **options)
+    with_usage = {"stream_options": {"include_usage": True}} if stream else {}
+    for create, body in 2 * [
+        (messages.create, CLAUDE),
+        (client.chat.completions.create, gpt("gpt-4o", user(LONG), **with_usage)),
+        (client.responses.create, response_to("gpt-5.6", LONG)),
+    ]:
+        list(create(**body, stream=stream))
+    messages.count_tokens(model=CLAUDE["model"], messages=CLAUDE["messages"])
+    assert usages(tmp_path / "log") == usages(tmp_path / "served")
+    assert sum(read > 0 for _, read, _ in usages(tmp_path / "log")) == 3
+    assert all(each.envelope.wait > 0 for each in parse_log(written(tmp_path / "log")).requests)
+    assert (tmp_path / "log").stat().st_mode & 0o77 == 0
+
+
+def test_the_async_twin_and_a_stream_that_is_left_early(server, tmp_path):
+    async def talk():
+        http = mt.async_recording_client(tmp_path / "log")
+        async with anthropic.AsyncAnthropic(
+            base_url=server.url, api_key=KEY, http_client=http
+        ) as client:
+            await client.messages.create(**CLAUDE)
+            async with client.messages.stream(**CLAUDE | {"max_tokens": 50}) as stream:
+                await anext(stream)
+
+    asyncio.run(talk())
+    assert [read > 0 for _, read, _ in usages(tmp_path / "log")] == [False, True]
+
+
+def test_no_key_and_no_reply_is_written(tmp_path):
+    servers = [{"url": f"https://mcp.invalid/?token={KEY}", "authorization_token": KEY}]
+    mocked(tmp_path / "log").messages.create(
+        **CLAUDE, extra_body={"mcp_servers": servers}, extra_query={"key": KEY}
+    )
+    with pytest.raises(anthropic.AuthenticationError):
+        mocked(tmp_path / "log", 401, {"error": {"message": f"Bad key {KEY}"}}).messages.create(
+            **CLAUDE
+        )
+    content = written(tmp_path / "log")
+    assert KEY not in content
+    assert "private reply" not in content
+    assert (usages(tmp_path / "log"), parse_log(content).failed) == ([(7, 0, 0)], 1)
+
+
+def test_a_log_that_fails_or_hangs_does_not_touch_the_call(tmp_path, monkeypatch, caplog):
+    client, gate = mocked(tmp_path / "log"), threading.Event()
+
+    def stuck(path, line):
+        gate.wait()
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(recording, "append_line", stuck)
+    try:
+        assert client.messages.create(**CLAUDE).usage.input_tokens == 7
+    finally:
+        gate.set()
+    assert written(tmp_path / "log") == ""
+    assert "not recorded: the disk is full" in caplog.text
+
+
+def test_a_bad_path_fails_at_once_and_jax_is_not_loaded(tmp_path):
+    with pytest.raises(ValueError, match="cannot keep a private log"):
+        mt.recording_client(tmp_path / "no such folder" / "log")
+    program = (
+        "import minitransformer as mt, sys; mt.recording_client; assert 'jax' not in sys.modules"
+    )
+    assert python("-c", program)[0] == 0
