@@ -104,6 +104,7 @@ def _message(
 def content_blocks(
     content: str | list[Part], path: str, section: str, role: str, request: Options, rules: Rules
 ) -> Iterator[Block]:
+    role = "system" if role == "developer" else role  # two names for one speaker
     if isinstance(content, str):
         yield Block(path, section, role, "text", content)
         return

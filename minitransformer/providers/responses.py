@@ -33,7 +33,7 @@ def parse(body: Json, rules: Rules) -> Prompt:
     blocks = []
     if request.instructions:
         blocks.append(
-            Block("instructions", section, "developer", "text", request.instructions, None, True)
+            Block("instructions", section, "system", "text", request.instructions, None, True)
         )
     for name in filter(body.get, HELD_BY_THE_PROVIDER):
         section = "messages"

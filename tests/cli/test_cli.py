@@ -27,8 +27,8 @@ def test_a_second_start_compiles_nothing(tmp_path):
     settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOGGING_LEVEL": "DEBUG"}
     first, second = (run("generate", "hi", "--model", "tiny", **settings) for _ in range(2))
     assert first[:2] == second[:2]
-    assert "CACHE MISS for 'jit__paged_step'" in first[2]
-    assert "cache hit for 'jit__paged_step'" in second[2]
+    assert "CACHE MISS for 'jit_paged_step'" in first[2]
+    assert "cache hit for 'jit_paged_step'" in second[2]
     assert "CACHE MISS" not in second[2]
 
 

@@ -17,6 +17,7 @@ from tests.traffic.logs import (
     paid,
     prose,
     question,
+    retrieving,
     stamped,
     turns,
 )
@@ -91,6 +92,44 @@ def test_someone_who_must_prune_is_told_to_do_it_seldom():
     saving = (9660 - 3 * 1600) * 3.75 - (4500 + 6100 + 7700 - 3 * 1300) * 0.3
     assert only_finding(report) == ("changed_prefix", saving / 1e6)
     assert "Prune seldom" in report.findings[0].fix
+
+
+def test_pruning_that_is_cheaper_than_its_fix_is_left_alone():
+    def body(n):
+        *earlier, last = turns(n)
+        return gpt(
+            "gpt-4o", user(RULES), *earlier, user(prose(f"context {n}", 400) + last["content"])
+        )
+
+    report = explained(*({"request": body(n)} for n in range(12)))
+    assert all(each.saving_usd == 0 and not each.change for each in report.findings)
+    assert "cheaper as it is" in report.findings[0].fix
+
+
+@pytest.mark.parametrize("corpus", [8, 30, 2000])
+def test_chunks_that_recur_by_chance_are_not_fixed_text(corpus):
+    def advice(ttl):
+        report = explained(*(retrieving(n, ttl, corpus) for n in range(30)))
+        return [each.fix.split(". ")[-1] for each in report.findings]
+
+    assert (advice(None), advice("5m")) == ([], ["Drop the marker after it."])
+
+
+def test_a_timestamps_fix_leaves_a_sliding_window_alone():
+    bodies = [claude(*turns(n + 2)[2 * n :], system=stamped(n), **MARKER) for n in range(8)]
+    (finding,) = explained(*bodies).findings
+    for body, fixed in zip(bodies, finding.requests_after_fix, strict=True):
+        assert fixed.envelope.body["messages"][:4] == body["messages"][:4]
+    assert finding.saving_usd > 0
+
+
+def test_dense_questions_do_not_make_openais_hits_look_short():
+    def record(n):
+        usage = {"prompt_tokens": 6300, "prompt_tokens_details": {"cached_tokens": 1280 * (n > 0)}}
+        body = gpt("gpt-4o", {"role": "system", "content": RULES}, user(prose(n, 200)))
+        return {"timestamp": 20 * n, "request": body, "response": {"usage": usage}}
+
+    assert explained(*map(record, range(6))).findings == []
 
 
 def test_history_that_the_provider_holds_is_not_blamed():

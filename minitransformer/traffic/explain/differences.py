@@ -16,8 +16,9 @@ FIXED_SHARE = 0.25  # a block with less in common than this has it by chance
 # tools      The tools are others, or in another order.
 # history    It goes on with the same conversation, whose earlier turns were edited or cut.
 # reordered  The same texts, in another order.
+# drawn      Retrieved text begins here: see `retrieval`.
 # variable   Some text is other than it was.
-Kind = Literal["none", "hidden", "tools", "history", "reordered", "variable"]
+Kind = Literal["none", "hidden", "tools", "history", "reordered", "drawn", "variable"]
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _is_reordered(old: list[list[str]], new: list[list[str]], known: set[str]) -
 
 
 def _goes_on(earlier: Sequence[Block], later: Sequence[Block], shared: int, is_alike: bool) -> bool:
-    """Whether the later prompt has the earlier one's last reply, and then a new one."""
+    """Whether the later prompt has the earlier one's last turn, and then a new reply."""
     known, new = {block.content for block in earlier}, later[shared:]
     has_a_new_reply = any(b.role == "assistant" and b.content not in known for b in new)
     if new[0].section != "messages" or not has_a_new_reply:
@@ -92,4 +93,8 @@ def _goes_on(earlier: Sequence[Block], later: Sequence[Block], shared: int, is_a
     replies = [number for number, block in enumerate(earlier) if block.role == "assistant"]
     if not replies:  # it was the first turn, so there is only its text to go by
         return is_alike
-    return replies[-1] < shared or any(b.content == earlier[replies[-1]].content for b in new)
+    last_turn = {
+        earlier[replies[-1]].content,
+        *(b.content for b in earlier[-1:] if len(b.text) > 32),
+    }
+    return replies[-1] < shared or any(block.content in last_turn for block in new)

@@ -8,6 +8,7 @@ from minitransformer.providers.prompt import Block
 from minitransformer.traffic.explain.differences import Difference, compare
 from minitransformer.traffic.explain.segments import Segmenter
 
+MOST_VISITORS = 32
 Content = tuple[str, str, str]
 
 
@@ -16,6 +17,7 @@ class Node:
     """One block, after one particular run of blocks. Models and settings play no part."""
 
     latest: int  # the last request to come this way
+    visitors: list[int] = field(default_factory=list)  # a sample: the first few that did
     children: dict[Content, "Node"] = field(default_factory=dict)
     in_order: list[Content] = field(default_factory=list)  # neighbours have the most in common
 
@@ -24,6 +26,7 @@ class Node:
 class Kin:
     """A request's place among the others."""
 
+    root: Node  # before any block
     path: list[Node]  # a node for each of its blocks
     fork: Node  # the last that it shared with any earlier request
     earlier: int | None  # the most similar request before it
@@ -62,12 +65,14 @@ class History:
             path.append(node := node.children[block.content])
         for node in (root, *path):
             node.latest = number
+            if len(node.visitors) < MOST_VISITORS:
+                node.visitors.append(number)
         self._latest_with.update(dict.fromkeys(landmarks, number))
         self._requests.append((blocks, path))
         difference = Difference("none", 0) if best is None else differences[best]
         is_append = best is not None and difference.kind == "none"
         appends = self.kin[best or 0].appends + bool(new) if is_append else 0
-        self.kin.append(Kin(path, fork, best, difference, appends))
+        self.kin.append(Kin(root, path, fork, best, difference, appends))
 
     def _candidates(
         self, path: list[Node], fork: Node, new: Sequence[Block], landmarks: list[tuple[str, str]]

@@ -46,7 +46,8 @@ class Replay:
             predicted = rules.decide(positions, ledger, now).usage
             read = (request.reported or predicted).read
             looks = sorted(positions.looks, key=lambda at: abs(positions.tokens[at] - read))
-            if fell_short := read < 0.8 * predicted.read - FEW:
+            least = 0.8 if positions.has_write_fee else 0.5  # no usage pins a place inside a block
+            if fell_short := read < least * predicted.read - FEW:
                 self._lost[number] = [
                     positions.names[at] for at in looks if positions.tokens[at] > read + FEW
                 ]
@@ -72,13 +73,13 @@ class Replay:
     def usage(self, number: int) -> Usage:
         return self.requests[number].reported or self.replayed[number]
 
-    def after(self, changed: Mapping[int, Request], donors: Sequence[int | None]) -> list[Usage]:
+    def after(self, changed: Mapping[int, Request]) -> list[Usage]:
         """Each request's usage. What a fix does not affect stays as reported."""
         ledger, usages = Ledger(), []
         for number, original in enumerate(self.requests):
             request, positions = changed.get(number, original), self.placed[number][1]
             if request.prompt is not original.prompt:
-                positions = self.sizes.placed(number, request, donors[number])[1]
+                positions = self.sizes.placed(number, request)[1]
             usage = self._serve(number, request, positions, ledger)
             paid, before = self.usage(number), self.replayed[number]
             is_beyond_us = (

@@ -14,11 +14,12 @@ from minitransformer.traffic.explain.changes import Change, Place, changes
 from minitransformer.traffic.explain.history import History
 from minitransformer.traffic.explain.log import Call, Log, Request
 from minitransformer.traffic.explain.replay import Replay
+from minitransformer.traffic.explain.retrieval import without_chance
 from minitransformer.traffic.explain.segments import Segmenter
 
 MOST_FINDINGS = 12  # each costs some replays of the whole log
 WORTHWHILE = Decimal("0.01")  # of what the prompts cost
-UNKNOWN_SIZE = "it has no usage, and a part whose size cannot be known, such as a linked file"
+UNKNOWN_SIZE = "it has no usage, and the size of a part, such as a linked file, cannot be known"
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def explain(log: Log) -> Report:
         requests[number] = replace(
             request, bill=bill, why_undiagnosed=replay.why_undiagnosed(number)
         )
-    traffic, groups = Traffic(requests, history.kin, history.segments), defaultdict(list)
+    kin = list(without_chance(history, [request.prompt.blocks for request in requests]))
+    traffic, groups = Traffic(requests, kin, history.segments), defaultdict(list)
     for step in replay.steps():
         if not requests[step.number].why_undiagnosed:
             for miss in causes.misses(Case(step, replay, traffic)):
@@ -115,20 +117,29 @@ def _finding(
     misses: list[Miss], traffic: Traffic, replay: Replay, log: Log, usd: Decimal
 ) -> Finding:
     """With the cheapest of its fixes."""
-    count, donors = len(traffic.requests), [kin.earlier for kin in traffic.kin]
+    count = len(traffic.requests)
     read_before = sum(replay.usage(number).read for number in range(count))
     outcomes: list[tuple[Decimal, Fix, list[Call], list[Usage]]] = []
     for fix in misses[0].fixes(traffic, misses):
-        replayed = replay.after(fix.changed, donors)
+        replayed = replay.after(fix.changed)
         if not fix.must_add_reads or total(replayed).read > read_before:
             requests = [fix.changed.get(n, request) for n, request in enumerate(traffic.requests)]
             calls, usages = _merged(log, requests, replayed)
             outcomes.append((_dollars(calls, usages), fix, calls, usages))
     after, fix, calls, usages = min(outcomes, key=lambda outcome: outcome[0])
+    if after > usd * (1 + WORTHWHILE):
+        fix = Fix(f"It is cheaper as it is. This was tried, and cost more: {fix.advice}")
+        after, (calls, usages) = (
+            usd,
+            _merged(log, list(traffic.requests), map(replay.usage, range(count))),
+        )
 
     cause = mode(miss.cause for miss in misses)
-    misses = sorted(misses, key=lambda miss: miss.cause != cause)  # the first is the example
-    first, missed = misses[0], [traffic.requests[miss.number] for miss in misses]
+    misses = sorted(misses, key=lambda miss: (miss.cause != cause, miss.number not in fix.changed))
+    first, missed = (
+        misses[0],
+        [traffic.requests[miss.number] for miss in misses],
+    )  # an example first
     fixed, earlier = fix.changed.get(first.number, missed[0]), traffic.kin[first.number].earlier
     change = [
         *changes(missed[0].body, fixed.body),

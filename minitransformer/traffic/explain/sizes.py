@@ -4,11 +4,14 @@ Reported usage pins some places exactly: the prompt's end, the last marker, and 
 Estimates only share out the tokens between two such pins.
 """
 
-from collections import Counter
+from bisect import bisect_right
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from hashlib import sha256
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from math import ceil
 
 from minitransformer.providers.estimates import (
     BYTES_PER_TOKEN,
@@ -18,10 +21,12 @@ from minitransformer.providers.estimates import (
     runs_at_the_provider,
 )
 from minitransformer.providers.prompt import Block, Layout
-from minitransformer.providers.rules import Positions, positions_of
+from minitransformer.providers.rules import Positions, block_names, positions_of
+from minitransformer.providers.usage import Usage
+from minitransformer.traffic.explain.history import Content
 from minitransformer.traffic.explain.log import Request
 
-GUESS = 1000  # tokens, for a block whose size cannot be known
+GUESS = 4096  # tokens, for a block whose size cannot be known: enough for any model to cache
 MOST_IN_SERVER_TOOLS = 4500  # tokens of their definitions. More is from running them
 Placed = tuple[Layout, Positions]
 
@@ -41,8 +46,15 @@ class Sizes:
         }
         self._exact: dict[bytes, int] = {}  # the tokens of a prefix, by its name
         rough = [self._rough(number) for number in range(len(requests))]
+        seen: set[bytes] = set()
         for number, positions in enumerate(rough):
-            self._note_what_was_cached(number, positions)
+            if positions is None or (usage := requests[number].reported) is None:
+                continue
+            self._exact[positions.names[-1]] = usage.prompt - TO_OPEN_THE_REPLY
+            if positions.has_write_fee:
+                self._note_what_was_cached(number, positions)
+            else:
+                self._note_what_was_read(number, positions, seen)
         self.sizes = [self._fitted(number, positions) for number, positions in enumerate(rough)]
 
     def ran_tools(self, number: int) -> bool:
@@ -52,15 +64,13 @@ class Sizes:
             return False
         return any(map(runs_at_the_provider, request.prompt.blocks))
 
-    def placed(
-        self, number: int, changed: Request | None = None, donor: int | None = None
-    ) -> Placed:
-        """A `changed` request's blocks are as dense as they were in it, or in its `donor`."""
+    def placed(self, number: int, changed: Request | None = None) -> Placed:
+        """A `changed` request's blocks are as dense as they were in it, or else in another."""
         request, (*sizes, tail) = changed or self.requests[number], self.sizes[number]
         estimates = _guessed(block_sizes(request.prompt) if changed else self.estimates[number])
         if changed:
             own, blocks = self._scales(number), request.prompt.blocks
-            scales = own if donor is None else self._scales(donor) | own
+            scales = ChainMap(own, self._all_scales[request.prompt.model])
             kept = {block.content for block in blocks}
             gone = [
                 (len(content[2]), scale) for content, scale in own.items() if content not in kept
@@ -77,7 +87,14 @@ class Sizes:
     def ratio(self, number: int) -> float:
         return self._ratio.get(self.requests[number].prompt.model, 1)
 
-    def _scales(self, number: int) -> dict[tuple[str, str, str], float]:
+    @cached_property
+    def _all_scales(self) -> dict[str, dict[Content, float]]:
+        by_model: dict[str, dict[Content, float]] = defaultdict(dict)
+        for number, request in enumerate(self.requests):
+            by_model[request.prompt.model] |= self._scales(number) if request.reported else {}
+        return by_model
+
+    def _scales(self, number: int) -> dict[Content, float]:
         rows = (
             self.requests[number].prompt.blocks,
             self.sizes[number],
@@ -98,20 +115,35 @@ class Sizes:
             self.ratio(number),
         )
         prompt = replace(request.prompt, rules=replace(request.prompt.rules, minimum=0))
+        layout = layout_of(sizes[:-1])
         if prompt.rules.regime == "automatic":
-            return Positions([], [], {}, set(), 0)
-        return positions_of(prompt, layout_of(sizes[:-1]), request.envelope.owner)
+            names = block_names(prompt, prompt.model.encode())
+            return Positions(names, list(layout.block_ends), {}, set(), layout.total, False)
+        return positions_of(prompt, layout, request.envelope.owner)
 
-    def _note_what_was_cached(self, number: int, positions: Positions | None) -> None:
+    def _note_what_was_read(self, number: int, positions: Positions, seen: set[bytes]) -> None:
+        """With no markers, a hit ends within a step of the last block that was sent before."""
+        usage, step = (
+            self.requests[number].reported or Usage(),
+            self.requests[number].prompt.rules.step,
+        )
+        shared = sum(name in seen for name in positions.names)
+        if shared and usage.read:
+            name, size = positions.names[shared - 1], positions.tokens[shared - 1]
+            if 0.4 * size < usage.read < size - step:  # any less would be a miss in part
+                self._exact[name] = max(self._exact.get(name, 0), usage.read + step // 2)
+        seen.update(positions.names)
+
+    def _note_what_was_cached(self, number: int, positions: Positions) -> None:
         usage, minimum = self.requests[number].reported, self.requests[number].prompt.rules.minimum
-        if not (usage and positions and positions.writes):
+        if not (usage and positions.writes):
             return
         *earlier, last = positions.writes
         if cached := usage.read + usage.written:
             if cached > 0.5 * positions.tokens[last]:  # or a gateway has not reported the writes
                 self._exact[positions.names[last]] = cached
         elif minimum <= positions.tokens[last] < 1.25 * minimum:  # so it fell just short
-            self._exact.setdefault(positions.names[last], minimum - 1)
+            self._exact[positions.names[last]] = minimum - 1
         if usage.read and usage.written and usage.read not in map(self._exact.get, positions.names):
             near = min(earlier, key=lambda at: abs(positions.tokens[at] - usage.read), default=last)
             if near != last and 0.5 < usage.read / max(positions.tokens[near], 1) < 2:
@@ -146,7 +178,15 @@ class Sizes:
         length = round((sum(estimates) + TO_OPEN_THE_REPLY) * ratio)
         alike = Layout([], length, content, BYTES_PER_TOKEN / ratio)
         positions = positions_of(request.prompt, alike, request.envelope.owner)
-        tokens = [rules.cacheable(count * layout.total // length) for count in positions.tokens]
+        starts = [0, *accumulate(size * ratio for size in estimates), length + 1]
+        ends, tokens = [0, *layout.block_ends, layout.total], []
+        for count in positions.tokens:  # as far into its block in the one count as in the other
+            at = bisect_right(starts, count)
+            share = (count - starts[at - 1]) / (starts[at] - starts[at - 1])
+            own = (
+                ends[at - 1] + ceil(share * (ends[at] - ends[at - 1])) + 1
+            )  # for the ends' rounding
+            tokens.append(rules.cacheable(min(own, layout.total - 1)))
         writes = {at: lifetime for at, lifetime in positions.writes.items() if tokens[at]}
         return replace(
             positions, tokens=tokens, writes=writes, looks=set(writes), total=layout.total

@@ -131,9 +131,8 @@ def _finding_text(rank: int, finding: Finding, unit: str) -> list[str]:
         width = max(map(len, labels))
         for label, text in zip(labels, (place.was, place.now), strict=True):
             lines.append(f"   {label:{width}}  {visible(text) or '(nothing)'}")
-    lines.append(
-        textwrap.fill(f"Fix: {finding.fix}", 100, initial_indent="   ", subsequent_indent="   ")
-    )
+    advice = f"   {'Fix' if finding.change else 'No fix'}: {finding.fix}"
+    lines.append(textwrap.fill(advice, 100, subsequent_indent="   "))
     if not finding.change:
         return lines
     for change in finding.change[:MOST_CHANGES_SHOWN]:
@@ -170,9 +169,8 @@ def _short(value: Any, start: int = 0, length: int = 64) -> Any:
     if isinstance(value, list):
         return [_short(each, 0, 32) for each in value]
     if isinstance(value, str):
-        return (
-            "…" * (start > 0) + value[start : start + length] + "…" * (len(value) > start + length)
-        )
+        end = start + length
+        return "…" * (start > 0) + value[start:end] + "…" * (len(value) > end)
     return value
 
 

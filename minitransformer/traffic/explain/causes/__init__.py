@@ -5,6 +5,7 @@ not reading all that the two begin with, and by differing early, ahead of more t
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from minitransformer.traffic.explain.causes import (
     conversations,
@@ -13,7 +14,7 @@ from minitransformer.traffic.explain.causes import (
     templates,
     timing,
 )
-from minitransformer.traffic.explain.causes.case import Case, Miss
+from minitransformer.traffic.explain.causes.case import Case, Miss, Told
 
 # In each list, the first that applies is the cause.
 BEFORE_THE_DIFFERENCE = (
@@ -39,4 +40,5 @@ def misses(case: Case) -> Iterator[Miss]:
     if not case.has_hit_in_full:
         for causes in (BEFORE_THE_DIFFERENCE, AFTER_THE_DIFFERENCE):
             if miss := next(filter(None, (cause(case) for cause in causes)), None):
-                yield miss
+                is_small = miss.tokens < case.usage.prompt / 10
+                yield replace(miss, told=Told.IF_IT_PAYS) if is_small else miss

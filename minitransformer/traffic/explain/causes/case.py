@@ -1,5 +1,6 @@
 """What a cause is given to look at, and what it gives back."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -89,7 +90,11 @@ class Case:
         self.earlier = None if self.kin.earlier is None else traffic.requests[self.kin.earlier]
         at, ends = self.difference.block, [0, *step.layout.block_ends]
         self._sizes = [end - start for start, end in pairwise(ends)]
-        self.shared = ends[at] + self._tokens(at, self.difference.offset)  # up to the difference
+        is_text = (
+            self.difference.offset and self.prompt.blocks[at].kind == "text"
+        )  # which can be cut
+        self.shared = ends[at] + self._tokens(at, self.difference.offset if is_text else 0)
+        self.is_drawn = self.difference.kind == "drawn"
         self.unread = self.prompt.rules.cacheable(self.shared) - self.usage.read
 
     @property
@@ -110,7 +115,8 @@ class Case:
     def entry(self) -> tuple[int, Entry] | None:
         """The longest that was written for this very prefix and not read, with its position."""
         positions = self.step.positions
-        for at in reversed(range(len(positions.names))):
+        end = bisect_right(positions.tokens, self.shared) if self.is_drawn else len(positions.names)
+        for at in reversed(range(end)):
             if positions.tokens[at] < self.usage.read + FEW:
                 break
             if entry := self.step.ledger.entries.get(positions.names[at]):
@@ -127,10 +133,16 @@ class Case:
         """What the two requests share after their difference, unless by chance or by design."""
         at, fixed = self.difference.block, self.difference.fixed
         tokens = sum(self._tokens(at + number, size) for number, size in enumerate(fixed))
-        if tokens < FEW or self.is_past_the_difference or self._is_by_design():
+        if tokens < FEW or (
+            not self.is_drawn and (self.is_past_the_difference or self._is_by_design())
+        ):
             return 0
         is_most = tokens >= 0.75 * (self.step.layout.total - self.shared)
-        return tokens if is_most or self.difference.kind == "tools" or self._is_habit() else 0
+        return (
+            tokens
+            if is_most or self.difference.kind in ("tools", "drawn") or self._is_habit()
+            else 0
+        )
 
     def place(self) -> Place:
         blocks = (self.earlier or self.request).prompt.blocks, self.prompt.blocks

@@ -68,7 +68,7 @@ def out_of_reach(case: Case) -> Miss | None:
 
 def _look_there(traffic: Traffic, misses: list[Miss]) -> Iterator[Fix]:
     changed = {m.number: edits.marked(traffic.requests[m.number], [int(m.at)]) for m in misses}
-    yield Fix("Add a marker where the previous request had its last.", changed)
+    yield Fix("Add a marker on the block where that entry ends.", changed)
 
 
 def never_written(case: Case) -> Miss | None:
@@ -138,15 +138,14 @@ def _both_ends(traffic: Traffic, misses: list[Miss]) -> dict[int, list[int]]:
 
 def written_in_vain(case: Case) -> Miss | None:
     positions, path = case.step.positions, case.kin.path
-    if case.difference.kind in ("none", "hidden", "history") or case.is_past_the_difference:
+    if case.difference.kind in ("none", "hidden", "history"):
+        return None
+    if case.is_past_the_difference and not case.is_drawn:
         return None
     if case.usage.written < FEW or case.unread >= FEW or not positions.has_write_fee:
         return None
-    vain = [
-        at
-        for at in positions.writes
-        if at >= case.difference.block and path[at].latest == case.number
-    ]
+    later = [at for at in positions.writes if at >= case.difference.block]
+    vain = [at for at in later if case.is_drawn or path[at].latest == case.number]
     if not vain or any(block.kind == "hidden" for block in case.prompt.blocks):
         return None
     detail = "what follows is written each time, and never read"
@@ -174,9 +173,5 @@ def _unmark(traffic: Traffic, misses: list[Miss]) -> Iterator[Fix]:
         kept = {n: markers[n] for n in markers if n < at or blocks[n].section != misses[0].site}
         if request.prompt.rules.regime != "automatic":
             changed[number] = edits.with_markers(request, kept, None)
-    if len(misses) > 1:
-        yield Fix(
-            "This text is new each time, as retrieved chunks are. Drop the marker after it.",
-            changed,
-        )
-    yield Fix("")
+    advice = "This text is new each time, as retrieved chunks are. Drop the marker after it."
+    yield Fix(advice, changed if len(misses) > 1 else {})  # to come just once is no fault

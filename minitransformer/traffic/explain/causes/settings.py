@@ -11,6 +11,7 @@ from minitransformer.traffic.explain.log import Request
 from minitransformer.traffic.explain.replay import FEW
 
 MOST_GROWTH = 5  # of the list of tools, for it still to be worth sending them all
+_LOST = {"tools": "the whole prompt", "system": "all but the tools", "messages": "the messages"}
 
 
 def other_model(case: Case) -> Miss | None:
@@ -46,11 +47,14 @@ def other_setting(case: Case) -> Miss | None:
         return None
     for name, now in case.prompt.settings.items():
         if (was := case.earlier.prompt.settings.get(name, now)) != now:
-            lost = "everything" if now.section == "tools" else f"all from the {now.section} on"
+            lost = _LOST[now.section]
             told = (
                 Told.IF_IT_PAYS if name == "prompt_cache_key" else Told.ALWAYS
             )  # it may be meant to part
-            place, detail = Place(name, None, was.value, now.value), f"a change of it loses {lost}"
+            place, detail = (
+                Place(name, None, was.value, now.value),
+                f"when this changes, {lost} must be written again",
+            )
             return Miss(
                 case.number, "changed_prefix", _keep_setting, case.unread, detail, place, told, name
             )
@@ -87,7 +91,7 @@ def other_tools(case: Case) -> Miss | None:
     if not (place := case.place()).path.startswith(
         "tools"
     ):  # the output's schema, which is a setting
-        detail = "a change of it loses everything"
+        detail = f"when this changes, {_LOST['tools']} must be written again"
         site = place.path.split(".json_schema")[0].split(".schema")[0].removesuffix(".name")
         return Miss(
             case.number,

@@ -12,6 +12,7 @@ from minitransformer.traffic.explain.causes.case import Case, Fix, Miss, Told, T
 from minitransformer.traffic.explain.causes.marking import with_marker_choices
 from minitransformer.traffic.explain.log import Request
 from minitransformer.traffic.explain.replay import FEW
+from minitransformer.traffic.explain.retrieval import turn_at
 from minitransformer.traffic.explain.segments import cut
 
 _MOVABLE = ("image", "image_url", "input_image", "document", "file", "input_file")
@@ -19,7 +20,7 @@ _MOVABLE = ("image", "image_url", "input_image", "document", "file", "input_file
 
 def changing_text(case: Case) -> Miss | None:
     difference = case.difference
-    if difference.kind not in ("variable", "reordered") or not case.stranded:
+    if difference.kind not in ("variable", "reordered", "drawn") or not case.stranded:
         return None
     in_last_turn = all(block.role == "user" for block in case.prompt.blocks[difference.block :])
     is_taken_for_fixed = (not in_last_turn or case.has_marker_after()) and difference.blanks <= 2
@@ -28,7 +29,7 @@ def changing_text(case: Case) -> Miss | None:
     was_cached = case.was_cached > max(case.shared, case.usage.read + FEW)
     # Stranded text is worth knowing of even while the prompt is too short or too rare to cache.
     told = Told.ALWAYS if was_cached and cause != "stranded_static_text" else Told.IF_COMMON
-    detail = f"the difference costs about {case.stranded:,} tokens that both requests have"
+    detail = f"about {case.stranded:,} tokens that come after the difference were sent before"
     place = case.place()
     return Miss(case.number, cause, fixes, case.stranded, detail, place, told, site_of(place.path))
 
@@ -45,6 +46,9 @@ def fixed_first(traffic: Traffic, misses: list[Miss]) -> Iterator[Fix]:
         start, end = min(each.block for each in found), mode(each.last_changed for each in found)
         lead = min(each.offset for each in found if each.block == start)
         last_fixed = max(end, min(each.last_fixed for each in found))
+        turn = turn_at(traffic.requests[own[0].number].prompt.blocks[start:])
+        if end >= start + len(turn):  # what changes in later turns is another fault
+            end = last_fixed = start + len(turn) - 1
         members = [n for n in members if len(traffic.requests[n].prompt.blocks) > end]
         blanks = [
             _blanks([traffic.requests[n].prompt.blocks[at] for n in members], lead * (at == start))
@@ -55,8 +59,8 @@ def fixed_first(traffic: Traffic, misses: list[Miss]) -> Iterator[Fix]:
             changed[number] = _with_values_last(request, start, [each[row] for each in blanks])
             marks[number] = [last_fixed]
     advice = (
-        "Leave a label where the text changes, and send what changes in a last message of its own. "
-        "In a conversation, do not keep that message for the next turn."
+        "Send what changes in a last message of its own, which later turns need not repeat. "
+        "Where it stood, leave a label such as [1], so that the model can tell where it belongs."
     )
     yield from with_marker_choices(traffic, advice, changed, marks)
 
@@ -67,9 +71,8 @@ def _blanks(blocks: Sequence[Block], lead: int) -> list[list[str] | None]:
         return [[block.text] for block in blocks]
     if any(block.kind != "text" for block in blocks):
         return [None] * len(blocks)
-    lead = len(re.sub(r"\S{,40}\Z", "", blocks[0].text[max(lead - 40, 0) : lead])) + max(
-        lead - 40, 0
-    )
+    while lead and not blocks[0].text[lead - 1].isspace():  # do not split a word, or a time
+        lead -= 1
     pieces = [cut(block.text[lead:]) for block in blocks]
     fixed = {piece for piece, _ in set.intersection(*({*Counter(each).items()} for each in pieces))}
     gaps: list[dict[int, str]] = []  # by request: its own text, by the fixed pieces before it

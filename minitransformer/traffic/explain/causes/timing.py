@@ -38,8 +38,8 @@ def unexplained(case: Case) -> Miss | None:
 
 def _nothing(traffic: Traffic, misses: list[Miss]) -> Iterator[Fix]:
     yield Fix(
-        "None is known. It may be a gap or an overlap that the log's times do not show, another "
-        "key or workspace, an early eviction, routing to another machine, or a gateway that drops "
+        "It may be a gap or an overlap that the log's times do not show, another key "
+        "or workspace, an early eviction, routing to another machine, or a gateway that drops "
         "the markers."
     )
 
@@ -63,7 +63,7 @@ def _lengthen(traffic: Traffic, misses: list[Miss]) -> Iterator[Fix]:
     requests = {
         n: traffic.requests[n] for n in numbers if traffic.requests[n].prompt.rules == rules
     }
-    yield Fix("No lifetime on offer would cost less, at these gaps.")
+    yield Fix("At these gaps, no other lifetime would cost less.")
     if rules.regime == "automatic":
         longer = {"prompt_cache_retention": "24h"}
         if DAY in rules.lifetimes:
