@@ -115,12 +115,11 @@ def attention_as_in_prefill(
 ) -> Float[Array, "K G T H"]:
     """A chunk of queries at a time, each over the keys up to its own end."""
     length = queries.shape[2]
-    reading = tuning.prefill_reading(length, queries.dtype.name, queries.shape[3])
 
     def attend(positions: Array) -> Array:
         chunk = jnp.take(queries, positions, axis=2, mode="clip")
         end = jnp.minimum(positions[-1] + 1, length)
-        return dense_attention(chunk, keys, values, positions, end, reading)
+        return dense_attention(chunk, keys, values, positions, end, tuning.prefill_reading())
 
     size = min(tuning.chunk_sizes[-1], length)
     chunks = jax.lax.map(attend, jnp.arange(length + -length % size).reshape(-1, size))

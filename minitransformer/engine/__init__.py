@@ -2,9 +2,10 @@
 
 Read `scheduler`, then `loop`. The rest stands around those two:
 
-    runner         pads a step, and runs it on the device
-    request        turns logits into a reply, with `sampling` and `text`
+    runner         runs a step on the device, with `paged_step` and `sampling`
+    request        turns tokens into a reply, with `text`
     worker         the thread that turns the loop, for callers on any thread
+    lockstep       keeps that loop in step with those of other processes
     prefix_store   the public store, which owns the pages, the loop and that thread
     engine         the public `generate`, `stream` and `generate_many`
 """

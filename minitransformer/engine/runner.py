@@ -62,12 +62,8 @@ class Runner:
 
     def compile(self, model: Snapshot, batch_sizes: Sequence[int], longest: int) -> None:
         """Compile sampling, a page's copy, and every step of sequences up to `longest` pages."""
-        config, sizes = model.config, self.tuning.chunk_sizes
-        shapes = {
-            self._prefill_shape(config, count, pages)
-            for before, count in zip((0, *sizes), sizes, strict=False)
-            for pages in range(before // self.pages.size + 1, longest + 1)
-        } | {
+        config = model.config
+        shapes = {self._prefill_shape(config, count) for count in self.tuning.chunk_sizes} | {
             self._decode_shape(config, rows, pages)
             for rows in batch_sizes
             for pages in range(1, min(rows * longest, self.pool.num_pages) + 1)
@@ -89,7 +85,7 @@ class Runner:
     def _prefill(self, request: Request, count: int) -> int | None:
         """Gives None for a chunk that is not the last."""
         model, lease, end = request.model, request.lease, request.lease.length + count
-        shape = self._prefill_shape(model.config, count, self.pages.needed_for(end))
+        shape = self._prefill_shape(model.config, count)
         inputs = self._inputs(model, shape, [lease], [request.tokens[lease.length : end]])
         logits = self._start(model, shape, inputs)
         last_chunk, self._last_chunk = self._last_chunk, None
@@ -135,9 +131,8 @@ class Runner:
         draws = [(each.sampler, each.num_new_tokens + ahead) for each in batch]
         return self._sample(self._start(model, shape, inputs), draws)
 
-    def _prefill_shape(self, config: Config, count: int, num_pages: int) -> Shape:
-        num_keys = num_pages * self.pages.size
-        reading = self.tuning.prefill_reading(num_keys, config.dtype, config.head_width)
+    def _prefill_shape(self, config: Config, count: int) -> Shape:
+        reading = self.tuning.prefill_reading()
         most = min(self.pool.num_pages, self.pages.needed_for(config.context_length))
         return Shape(1, self.tuning.padded_chunk(count), reading, self.pages.size, most)
 

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from minitransformer.kernels.tiled import Mask, Number, Tile, attend_in_tiles
+from minitransformer.kernels.tiled import Mask, Tile, attend_in_tiles
 from minitransformer.kernels.tuning import Reading
 
 
@@ -79,7 +79,7 @@ def paged_attention(
     in_use = (offsets < filled[..., None]).reshape(len(pages), -1)
     seen_by = jnp.repeat(seen_by.swapaxes(1, 2), page_size, axis=2)
 
-    def read_tile(number: Number) -> Tile:
+    def read_tile(number: Array) -> Tile:
         def gather(buffer: Array) -> Array:
             by_page = buffer.reshape(heads, -1, page_size, head_width)
             found = by_page.at[:, pages[number]].get(mode="promise_in_bounds")
@@ -87,7 +87,7 @@ def paged_attention(
 
         return gather(keys), gather(values)
 
-    def read_mask(number: Number) -> Mask:
+    def read_mask(number: Array) -> Mask:
         return seen_by[number] & (positions[number] <= query_positions[:, None]), in_use[number]
 
     return attend_in_tiles(queries, read_tile, read_mask, open_tiles, num_tiles, reading)

@@ -11,11 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from minitransformer.kernels.fused import fused_attention
 from minitransformer.kernels.products import match_scores, weighted_sum
 from minitransformer.kernels.tuning import Reading
 
-Number = int | Int[Array, ""]  # of a tile
 Tile = tuple[Float[Array, "K S H"], Float[Array, "K S H"]]  # keys and values
 Mask = tuple[Bool[Array, "T S"], Bool[Array, "S"]]  # which query sees which slot; which are in use
 # For each query: the highest score so far, the numerator and the denominator.
@@ -24,8 +22,8 @@ Sums = tuple[Float[Array, "K G T 1"], Float[Array, "K G T H"], Float[Array, "K G
 
 def attend_in_tiles(
     queries: Float[Array, "K G T H"],
-    read_tile: Callable[[Number], Tile],
-    read_mask: Callable[[Number], Mask],
+    read_tile: Callable[[Array], Tile],
+    read_mask: Callable[[Array], Mask],
     open_tiles: Int[ArrayLike, ""],
     num_tiles: Int[ArrayLike, ""],
     reading: Reading,
@@ -34,10 +32,6 @@ def attend_in_tiles(
 
     The first `open_tiles` hide nothing from any query, and are faster for having no mask.
     """
-    if reading.fused:  # then there is one tile, which holds every key
-        (keys, values), (visible, in_use) = read_tile(0), read_mask(0)
-        keys, values = without_unused(keys, in_use), without_unused(values, in_use)
-        return fused_attention(queries, keys, values, visible, in_use.sum(), reading.fused)
     if reading.span is not None:  # numbers that the compiler knows, so no loop needs the host
         open_tiles, num_tiles = 0, -(-reading.span // reading.tile)
     scaled = queries * queries.shape[-1] ** -0.5  # there are fewer of these than of scores
@@ -89,10 +83,10 @@ def dense_attention(
     """
     tile = reading.tile
 
-    def read_tile(number: Number) -> Tile:
+    def read_tile(number: Array) -> Tile:
         return _slice(keys, number, tile), _slice(values, number, tile)
 
-    def read_mask(number: Number) -> Mask:
+    def read_mask(number: Array) -> Mask:
         positions = number * tile + jnp.arange(tile)
         return positions <= query_positions[:, None], positions < length
 
@@ -100,7 +94,7 @@ def dense_attention(
     return attend_in_tiles(queries, read_tile, read_mask, open_tiles, num_tiles, reading)
 
 
-def _slice(buffer: Float[Array, "K S H"], number: Number, tile: int) -> Float[Array, "K tile H"]:
+def _slice(buffer: Float[Array, "K S H"], number: Array, tile: int) -> Float[Array, "K tile H"]:
     """Slots `number * tile` onwards. Those past the buffer's end read as 0."""
     whole_tiles = buffer.shape[1] // tile
     if whole_tiles * tile == buffer.shape[1]:

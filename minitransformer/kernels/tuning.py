@@ -1,17 +1,16 @@
 """The sizes and choices that set the speed, by backend. No answer depends on them, beyond rounding.
 
-The CPU's were measured, and the accelerators' on an H100: docs/performance.md says what else was
-tried. An accelerator is so quick that its danger is standing idle. So its steps are large, and it
-is never made to wait for the *host*, which is the CPU that runs Python and hands it work.
+The CPU's were measured: docs/performance.md says what else was tried. The accelerators' are
+unmeasured. An accelerator is so quick that its danger is standing idle. So its steps are large, and
+a decode is never made to wait for the *host*, which is the CPU that runs Python and hands it work.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
 LARGEST_TILE = 2**15  # of a decode, which has few queries and so few scores
-FUSED_HEAD_WIDTHS = (16, 32, 64, 128, 256)  # those that have been run
 
 
 class Reading(NamedTuple):
@@ -19,7 +18,6 @@ class Reading(NamedTuple):
 
     tile: int  # keys at a time
     span: int | None = None  # keys in all. With None, a loop finds the last one as it runs
-    fused: Literal["cudnn", "xla"] | None = None  # one kernel does it all, in place of the tiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +35,6 @@ class Tuning:
     # On a GPU, the host decides each turn of a loop whose end is not known in advance. To have no
     # such loop, a decode pads its context to one of these sizes, which are in whole pages.
     spans: tuple[int, ...] = ()
-    # For a prefill in bfloat16, which then pads its context too. "xla" runs anywhere, for tests.
-    fused: Literal["cudnn", "xla"] | None = None
     runs_ahead: bool = False  # start the next step before reading the result of this one
 
     def padded_chunk(self, count: int) -> int:
@@ -53,11 +49,8 @@ class Tuning:
         span = _padded(num_keys, self.spans)
         return Reading(min(span, LARGEST_TILE), span)
 
-    def prefill_reading(self, num_keys: int, dtype: str, head_width: int) -> Reading:
+    def prefill_reading(self) -> Reading:
         """Its steps are long, so a loop's waits for the host matter little."""
-        if self.fused and dtype == "bfloat16" and head_width in FUSED_HEAD_WIDTHS:
-            span = _padded(num_keys, self.spans)
-            return Reading(span, span, self.fused)
         return Reading(self.key_tile)
 
 
@@ -82,13 +75,8 @@ ACCELERATOR = Tuning(
     spans=(1024, 4096),
     runs_ahead=True,
 )
-HOPPER = replace(ACCELERATOR, fused="cudnn")  # the H100's generation of GPUs
 
 
 def default_tuning() -> Tuning:
     """Call this outside `jit` and pass the result in, so that it is part of what is compiled."""
-    if jax.default_backend() == "cpu":
-        return CPU
-    # The fused kernel has been run on one such GPU. Elsewhere it might be wrong, or slower.
-    kinds = [getattr(device, "compute_capability", None) for device in jax.devices()]
-    return HOPPER if kinds == ["9.0"] else ACCELERATOR
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR

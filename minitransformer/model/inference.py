@@ -47,16 +47,10 @@ def prefill(
     ids = _checked_to_fit(model, tokens, cache)
     if attention is not None:
         return _forward(model, ids, len(ids), cache, all_logits=all_logits, attention=attention)
-    tuning, config = tuning or default_tuning(), model.config
-    # The fused kernel needs the length, which `jit` hides. It has not been tried under `vmap`.
-    is_fusable = tuning.fused is not None and not is_traced([ids, cache, model])
-    pad = jnp.pad if is_traced(ids) else np.pad
-    pieces, largest, cached = [], tuning.chunk_sizes[-1], int(cache.length) if is_fusable else 0
+    tuning, pad = tuning or default_tuning(), jnp.pad if is_traced(ids) else np.pad
+    pieces, largest, reading = [], tuning.chunk_sizes[-1], tuning.prefill_reading()
     for start in range(0, len(ids), largest):
-        chunk, reading = ids[start : start + largest], Reading(tuning.key_tile)
-        if is_fusable:
-            end = cached + start + len(chunk)
-            reading = tuning.prefill_reading(end, config.dtype, config.head_width)
+        chunk = ids[start : start + largest]
         padded = pad(chunk, (0, tuning.padded_chunk(len(chunk)) - len(chunk)))
         logits, cache = _step(model, padded, len(chunk), cache, reading, all_logits, donate)
         pieces.append(logits)
@@ -120,7 +114,7 @@ def _forward(
     if reading is None:  # as when a user calls `forward`. The length is not known in here
         tuning = default_tuning()
         is_decode = len(tokens) == 1
-        reading = tuning.decode_reading(cache.capacity) if is_decode else Reading(tuning.key_tile)
+        reading = tuning.decode_reading(cache.capacity) if is_decode else tuning.prefill_reading()
     end = cache.length + jnp.asarray(count, jnp.int32)
     fits = (count >= 0) & (count <= len(tokens)) & (end <= _room(model, cache))
     start, end = (jnp.where(fits, length, cache.capacity + 1) for length in (cache.length, end))

@@ -79,3 +79,10 @@ def test_what_needs_no_model_loads_without_jax():
         "mt.RadixIndex(), mt.Config().kv_bytes_per_token; sys.exit('jax' in sys.modules)"
     )
     assert python("-c", program) == (0, "", "")
+
+
+def test_piped_questions_part_the_replies_and_an_empty_continuation_points_to_chat():
+    _, output, _ = run("chat", "--model", "tiny", "--max-new-tokens", "0", stdin=b"one\ntwo\n")
+    assert output == "> one\n\n\n> two\n\n"
+    _, _, errors = run("generate", "Why?", "--model", "tiny", "--max-new-tokens", "0")
+    assert re.search("compiling included.*use `chat`", " ".join(errors.split()))

@@ -107,7 +107,7 @@ def copy(name, config, read=pool._read, write=pool._write):
 @cache
 def step(name, kind, tuning=ACCELERATOR):
     config, chunk, batch = bench_config(name), tuning.chunk_sizes[-1], tuning.batch_sizes[-1]
-    prefill = tuning.prefill_reading(CONTEXT, config.dtype, config.head_width)
+    prefill = tuning.prefill_reading()
     decode = tuning.decode_reading(CONTEXT)
     return {
         "prefill": lambda: dense(name, config, chunk, prefill),

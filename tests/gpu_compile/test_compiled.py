@@ -1,7 +1,6 @@
 """What would run on a GPU, though not how fast: `make test-gpu-compile`.
 
-Each check is also given a planted fault, to show that it can fail. cuDNN's fused kernel is not
-among the programs, since it cannot be compiled without a GPU.
+Each check is also given a planted fault, to show that it can fail.
 """
 
 import math

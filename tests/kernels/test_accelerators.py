@@ -10,7 +10,7 @@ import pytest
 import minitransformer as mt
 from minitransformer.engine.paged_step import Shape, padded_inputs, paged_step
 from minitransformer.kernels import products
-from minitransformer.kernels.tuning import ACCELERATOR, FUSED_HEAD_WIDTHS, default_tuning
+from minitransformer.kernels.tuning import ACCELERATOR
 from minitransformer.model import inference
 from minitransformer.store.pages import Pages
 from tests import oracle
@@ -26,7 +26,6 @@ from tests.helpers import (
 # bfloat16 keeps 8 bits. This allows 8 of its steps at the largest logits, which are near 2.
 BFLOAT16_TOLERANCE = 8 * 2**-7
 BATCH = Shape(8, 8, ACCELERATOR.decode_reading(2000), ACCELERATOR.page_size, most_pages=64)
-FUSED = replace(SMALL_ACCELERATOR, fused=default_tuning().fused or "xla")  # cuDNN, where it runs
 
 
 def batched_step(model, inputs, cache):
@@ -85,25 +84,6 @@ def test_a_decode_pads_its_context_and_not_its_buffer(monkeypatch):
         cache = replace(mt.KVCache.empty(model.config, 1024), length=np.int32(length))
         mt.decode(model, 0, cache, tuning=SMALL_ACCELERATOR)
     assert spans == [64, 64, 128, 512]
-
-
-# On a CPU every width runs the same code. cuDNN has a kernel for each.
-@pytest.mark.parametrize("head_width", FUSED_HEAD_WIDTHS if FUSED.fused == "cudnn" else [64])
-def test_a_fused_prefill_after_a_prefix_stays_near_the_oracle(head_width):
-    model, tokens = small_model(dtype="bfloat16", head_width=head_width), random_tokens(200)
-    engine, empty = (
-        small_engine(model, capacity=256, tuning=FUSED),
-        mt.KVCache.empty(model.config, 201),
-    )
-    engine.warm(tokens[:150])
-    reply = engine.generate(tokens, 1)
-    cache = replace(empty, values=jax.tree.map(lambda buffer: buffer * np.nan, empty.values))
-    _, cache = mt.prefill(model, tokens[:150], cache, tuning=FUSED)
-    logits, _ = mt.prefill(model, tokens[150:], cache, all_logits=True, tuning=FUSED)
-    expected = oracle.run(model, tokens)[0]
-    assert reply.cached_tokens == 150
-    assert_close(reply.logits, expected[-1], BFLOAT16_TOLERANCE)
-    assert_close(logits, expected[150:], BFLOAT16_TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["project", "row_mean", "match_scores", "weighted_sum"])

@@ -10,12 +10,7 @@ from minitransformer.model.attention import causal_attention
 from tests.helpers import assert_close
 
 PAGE, TILE, PAGES, HEAD = 4, 8, 40, 16
-LOOP, SPAN, TILED_SPAN, FUSED = (
-    Reading(TILE),
-    Reading(64, 64),
-    Reading(16, 64),
-    Reading(64, 64, "xla"),
-)
+LOOP, SPAN, TILED_SPAN = Reading(TILE), Reading(64, 64), Reading(16, 64)
 
 
 def slots_of(pages, length):
@@ -44,9 +39,8 @@ def check(leases, new_tokens, rows, reading=LOOP):
 
 
 @pytest.mark.parametrize("length", [0, 3, 8, 21])
-@pytest.mark.parametrize("reading", [LOOP, FUSED])
-def test_a_chunk(length, reading):
-    check([([9, 2, 30, 4, 17, 0, 39, 5], length)], new_tokens=7, rows=1, reading=reading)
+def test_a_chunk(length):
+    check([([9, 2, 30, 4, 17, 0, 39, 5], length)], new_tokens=7, rows=1)
 
 
 def test_a_batch_reads_its_shared_pages_once():
