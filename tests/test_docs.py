@@ -7,11 +7,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/*.md")])
+WITH_EXAMPLES = ["usage", "experiments", "serving", "bill", "accelerators"]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", "docs/experiments.md", "docs/serving.md", "docs/bill.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_EXAMPLES)])
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples
