@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from minitransformer.engine.reply import Reply as Reply
     from minitransformer.model.cache import KVCache as KVCache
     from minitransformer.model.config import Config as Config
+    from minitransformer.model.eviction import evict as evict
     from minitransformer.model.inference import decode as decode
     from minitransformer.model.inference import forward as forward
     from minitransformer.model.inference import prefill as prefill
@@ -40,6 +41,7 @@ _MODULE_OF = {
     "async_recording_client": "traffic.recording",
     "decode": "model.inference",
     "empty_cache": "model.sharding",
+    "evict": "model.eviction",
     "forward": "model.inference",
     "load": "checkpoints.loading",
     "load_tokenizer": "checkpoints.loading",

@@ -14,6 +14,7 @@ from flax import nnx
 import minitransformer as mt
 from minitransformer.bench.plans import Plan
 from minitransformer.kernels.tuning import ACCELERATOR
+from minitransformer.model.layer_kinds import LayerKind
 
 TOLERANCE = 1e-4
 TOKEN_BYTES = mt.Config().kv_bytes_per_token
@@ -21,6 +22,14 @@ BIASES = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
 FAMILIES = {
     "llama": {},
     "gpt2": {"family": "gpt2", "num_kv_heads": 4, "tied_embeddings": True, **BIASES},
+    "gemma": {
+        "family": "gemma",
+        "qk_norm": True,
+        "layer_kinds": (
+            LayerKind(rope_base=100, window=37),
+            LayerKind(rope_base=1e4, rope_speeds=(1,) * 4 + (0.25,) * 4, query_scale=0.8),
+        ),
+    },
 }
 # The accelerators' path, at sizes that a small model's context goes past.
 SMALL_ACCELERATOR = replace(

@@ -1,14 +1,14 @@
 """A checkpoint's Jinja template, which lays a conversation out as one prompt."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.meta import find_undeclared_variables
+
+from minitransformer.checkpoints.sandbox import MOST_STEPS, Sandbox
 
 Message = Mapping[str, str]
 ROLES = ("system", "user", "assistant")
@@ -19,30 +19,29 @@ class ChatTemplate:
     source: str
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # such as bos_token
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], **options: Any) -> str:
+        if unknown := options.keys() - self.options:
+            known = ", ".join(sorted(self.options)) or "none"
+            raise ValueError(f"the chat template has no option {min(unknown)!r}; it has {known}")
+        usual = {"add_generation_prompt": True, "tools": None, **self.named_tokens}
         try:
-            return self._compiled.render(
-                messages=messages, add_generation_prompt=True, tools=None, **self.named_tokens
-            )
+            steps = iter(range(MOST_STEPS))
+            return self._compiled[0].render(usual | options, messages=messages, steps_left=steps)
         except Exception as error:  # a template is a program, and can fail as any can
             raise ValueError(f"the model's chat template failed: {error}") from error
 
+    @property
+    def options(self) -> set[str]:
+        """The names that it reads and does not set itself, such as Qwen3's `enable_thinking`."""
+        return self._compiled[1] - {"messages", *self.named_tokens}
+
     @cached_property
-    def _compiled(self) -> jinja2.Template:
-        # A template is a stranger's code, hence the sandbox. The rest is what templates expect.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda x, **options: json.dumps(
-            x, **{"ensure_ascii": False, **options}
-        )
-        environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        return environment.from_string(self.source)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
+    def _compiled(self) -> tuple[jinja2.Template, set[str]]:
+        try:
+            tree = (sandbox := Sandbox()).counting_steps(self.source)
+            return sandbox.from_string(tree), find_undeclared_variables(tree)
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            raise ValueError(f"the model's chat template failed: {error}") from error
 
 
 def checked_messages(messages: Any) -> Sequence[Message]:

@@ -1,5 +1,7 @@
 """Load a model or its tokenizer by name: a Hugging Face id, a folder, or "tiny"."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +23,28 @@ from minitransformer.checkpoints.files import (
 from minitransformer.checkpoints.tiny import tiny_model, tiny_tokenizer
 from minitransformer.checkpoints.tokenizer import Tokenizer
 from minitransformer.checkpoints.weights import load_weights
-from minitransformer.model.checks import check_integer
+from minitransformer.model.checks import check_integer, check_type
+from minitransformer.model.config import Config
 from minitransformer.model.sharding import shard
 from minitransformer.model.transformer import Transformer
 
 
 def load(
-    name: str | Path = DEFAULT_MODEL, *, dtype: str = "float32", mesh: Mesh | None = None
+    name: str | Path = DEFAULT_MODEL,
+    *,
+    dtype: str = "float32",
+    kv_dtype: str | None = None,
+    mesh: Mesh | None = None,
 ) -> Transformer:
-    """Load a model's weights, as `dtype` whatever they were saved as.
+    """Load a model's weights, as `dtype` whatever they were saved as. Its caches hold `kv_dtype`.
 
     With a `mesh`, each device is sent its share only, so the model need not fit on any one.
     """
-    if name == "tiny":
-        return tiny_model(dtype) if mesh is None else shard(tiny_model(dtype), mesh)
     # The config comes first, so that a model we cannot run is refused before a long download.
-    config = load_config(name, dtype)
+    config = Config(dtype=dtype) if name == "tiny" else load_config(name, dtype)
+    config = replace(config, kv_dtype=None if kv_dtype == dtype else kv_dtype)
+    if name == "tiny":
+        return tiny_model(config) if mesh is None else shard(tiny_model(config), mesh)
     return load_weights(checkpoint_folder(name, WEIGHT_FILES), config, mesh)
 
 
@@ -58,10 +66,25 @@ def load_tokenizer(name: str | Path = DEFAULT_MODEL) -> Tokenizer:
         for name, token in settings.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
+    for token_name, content in named_tokens.items():
+        check_type(f"the tokenizer's {token_name}", content, str)
+    if settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        _mark_spaces_as_llama_does(backend, settings)
     named_end = backend.token_to_id(named_tokens.get("eos_token", ""))
     end_tokens = _end_tokens(folder) or ([] if named_end is None else [named_end])
     source = _template_source(folder, settings)
     return Tokenizer(backend, end_tokens, ChatTemplate(source, named_tokens) if source else None)
+
+
+def _mark_spaces_as_llama_does(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """Llama 2's tokenizer.json puts a space after each control token. transformers does not."""
+    if '"Prepend"' in json.dumps(json.loads(backend.to_str())["normalizer"]):
+        where = "always" if settings.get("legacy") else "first"
+        where = "never" if settings.get("add_prefix_space") is False else where
+        backend.normalizer = None
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+            prepend_scheme=where, split=False
+        )
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: dict[str, Any]) -> None:

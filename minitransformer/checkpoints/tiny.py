@@ -16,8 +16,8 @@ _CHAT_TEMPLATE = (
 )
 
 
-def tiny_model(dtype: str) -> Transformer:
-    return Transformer(Config(dtype=dtype), rngs=nnx.Rngs(0))
+def tiny_model(config: Config) -> Transformer:
+    return Transformer(config, rngs=nnx.Rngs(0))
 
 
 def tiny_tokenizer() -> Tokenizer:

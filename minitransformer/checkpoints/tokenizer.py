@@ -4,6 +4,7 @@ import re
 import uuid
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
@@ -38,15 +39,18 @@ class Tokenizer:
         added_then_typed = encoding.special_tokens_mask[:2] == [1, 0]
         return ids[1:] if added_then_typed and ids[0] == ids[1] else ids  # one start token
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """Encode a conversation and open the assistant's turn. A message is only ever text."""
+    def encode_chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
+        """Encode a conversation and open the assistant's turn. A message is only ever text.
+
+        The `options` are the chat template's own.
+        """
         if self.chat_template is None:
             raise ValueError("this model has no chat template: use generate, or an instruct model")
         messages = checked_messages(messages)
         _check_text("".join(message["content"] for message in messages))
         encoder = self._chat_encoder
         messages = [{**m, "content": encoder.escape(m["content"])} for m in messages]
-        return encoder.encode(self.chat_template.render(messages))
+        return encoder.encode(self.chat_template.render(messages, **options))
 
     def encode_framed(self, frame: str, text: str) -> list[int]:
         """Encode a part of a chat: a template's `frame`, then a `text` that is only ever text."""

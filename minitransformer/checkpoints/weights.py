@@ -53,6 +53,11 @@ _THEIR_WORDS = {
         "unembedding": "lm_head.weight",
     },
 }
+_THEIR_WORDS["gemma"] = _THEIR_WORDS["llama"] | {
+    "output_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "down_norm": "post_feedforward_layernorm",
+}
 # Older checkpoints also saved the causal mask and RoPE's frequencies, which we compute.
 _NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 
@@ -82,6 +87,8 @@ def load_weights(folder: Path, config: Config, mesh: Mesh | None = None) -> Tran
             raise CheckpointError(
                 f"{name} has shape {tensor.shape}, but config.json implies {parameter.shape}"
             )
+        if config.family == "gemma" and "norm" in name:  # it saves a norm's weight less 1
+            tensor = tensor.astype(np.float32) + 1
         place = None if mesh is None else placement(path, tensor.shape, mesh)
         parameter.set_value(jax.device_put(tensor.astype(config.dtype, copy=False), place))
     if tensors:

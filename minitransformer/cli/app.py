@@ -24,6 +24,8 @@ Capacity = Annotated[
     typer.Option(help="Most tokens in prompt plus reply. Default: the context, to 1 GiB."),
 ]
 Dtype = Annotated[str, typer.Option(help="float32, or bfloat16 for half the memory.")]
+KvDtype = Annotated[str | None, typer.Option(help="bfloat16 or int8, for a smaller cache.")]
+StoreDir = Annotated[Path | None, typer.Option(help="Also keep KV here, for later runs.")]
 MaxNewTokens = Annotated[int, typer.Option(help="Most tokens in a reply.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
@@ -53,13 +55,15 @@ def generate(
     stop: Stop = None,
     capacity: Capacity = None,
     dtype: Dtype = "float32",
+    kv_dtype: KvDtype = None,
+    store_dir: StoreDir = None,
 ) -> None:
     """Continue a text, with no chat template."""
     from minitransformer.checkpoints.tokenizer import MAX_CHARACTERS
     from minitransformer.cli.loading import load_engine
 
     text = _standard_input().read(MAX_CHARACTERS + 1) if prompt == "-" else prompt
-    engine = load_engine(model, capacity=capacity, dtype=dtype)
+    engine = load_engine(model, store_dir, capacity=capacity, dtype=dtype, kv_dtype=kv_dtype)
     stream = engine.stream(
         text,
         max_new_tokens,
@@ -88,13 +92,15 @@ def chat(
     stop: Stop = None,
     capacity: Capacity = None,
     dtype: Dtype = "float32",
+    kv_dtype: KvDtype = None,
+    store_dir: StoreDir = None,
 ) -> None:
     """Talk with a model, and see the cached and new tokens of each turn."""
     from minitransformer.cli.chat import run_chat
     from minitransformer.cli.loading import load_engine
 
     run_chat(
-        load_engine(model, capacity=capacity, dtype=dtype),
+        load_engine(model, store_dir, capacity=capacity, dtype=dtype, kv_dtype=kv_dtype),
         system,
         _standard_input(),
         max_new_tokens=max_new_tokens,
@@ -153,7 +159,7 @@ def replay(
     model: Annotated[
         str, typer.Option(help="For the memory: 135M, 1B, 8B, a Hugging Face id or a folder.")
     ] = "8B",
-    dtype: Dtype = "bfloat16",
+    dtype: Annotated[str, typer.Option(help="Of the KV: float32, bfloat16 or int8.")] = "bfloat16",
     as_json: Json = False,
     plot: Annotated[
         Path | None, typer.Option(help="Where to draw. Default: a new file, if there are several.")
@@ -166,11 +172,13 @@ def replay(
     seed: Annotated[int, typer.Option(help="Of a built-in workload.")] = 0,
 ) -> None:
     """Find the hit rate that a store of some size and lifetime would have on some traffic."""
-    from minitransformer.cli.replay import load_trace, model_config, run_replay
+    from minitransformer.checkpoints.cache_size import cache_size
+    from minitransformer.cli.replay import load_trace, run_replay
 
-    config = model_config(model, dtype)
+    weight = cache_size(model, dtype)
     traffic = load_trace(trace, tokens_per_id, requests, seed, time_unit)
-    run_replay(traffic, capacity or ["none"], ttl or ["none"], index, model, config, as_json, plot)
+    capacities, ttls = capacity or ["none"], ttl or ["none"]
+    run_replay(traffic, capacities, ttls, index, f"{model} in {dtype}", weight, as_json, plot)
 
 
 @app.command()
@@ -183,13 +191,37 @@ def serve(
     time_scale: Annotated[float, typer.Option(help="At 60, a minute passes each second.")] = 1,
     log: Annotated[Path | None, typer.Option(help="Append requests and responses here.")] = None,
     store_mb: Annotated[int, typer.Option(help="Memory for stored KV, in MiB.")] = 2048,
+    disk_mb: Annotated[int, typer.Option(help="Room in --store-dir, in MiB.")] = 8192,
     capacity: Capacity = None,
     dtype: Dtype = "float32",
+    kv_dtype: KvDtype = None,
+    store_dir: StoreDir = None,
 ) -> None:
     """Serve Anthropic's and OpenAI's APIs from a local model, under their caching rules."""
     from minitransformer.cli.serve import run_server
 
-    run_server(model, host, port, time_scale, log, store_mb, capacity, dtype)
+    options = {"capacity": capacity, "dtype": dtype, "kv_dtype": kv_dtype}
+    run_server(model, host, port, time_scale, log, store_mb, store_dir, disk_mb, options)
+
+
+@app.command()
+def size(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face id, a folder, a config.json, or 135M, 1B or 8B.")
+    ],
+    context: Annotated[
+        str | None, typer.Option(help="Tokens in a sequence, as 32k. Default: the model's most.")
+    ] = None,
+    memory: Annotated[str, typer.Option(help="What there is for KV, as 24GB.")] = "64GB",
+    kv_dtype: Annotated[
+        str, typer.Option("--kv-dtype", "--dtype", help="float32, bfloat16 or int8.")
+    ] = "bfloat16",
+    as_json: Json = False,
+) -> None:
+    """Say what a model's cache weighs, and how many sequences fit. It reads only config.json."""
+    from minitransformer.cli.size import run_size
+
+    run_size(model, context, memory, kv_dtype, as_json)
 
 
 Price = Annotated[

@@ -7,12 +7,15 @@ from typing import Any
 import jax
 
 from minitransformer.engine.engine import Engine
+from minitransformer.engine.prefix_store import PrefixStore
 
 MOST_BYTES_ON_DISK = 2**30
 
 
-def load_engine(name: str, **options: Any) -> Engine:
+def load_engine(name: str, store_dir: Path | None = None, **options: Any) -> Engine:
     keep_compiled_code()
+    if store_dir is not None:
+        options["store"] = PrefixStore(directory=store_dir)
     return Engine.load(name, **options)
 
 

@@ -2,14 +2,13 @@
 
 import json
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import datetime
 from itertools import product
 from pathlib import Path
 
+from minitransformer.checkpoints.cache_size import CacheSize
 from minitransformer.cli.terminal import new_table, notice, output, printable
-from minitransformer.model.config import Config
-from minitransformer.model.shapes import SHAPES
 from minitransformer.traffic.replay import Outcome, replay
 from minitransformer.traffic.trace import Trace, read_trace
 from minitransformer.traffic.units import parse_seconds, parse_tokens, show_bytes, show_seconds
@@ -28,21 +27,13 @@ def load_trace(
     return read_trace(source, tokens_per_id, time_unit)
 
 
-def model_config(name: str, dtype: str) -> Config:
-    if name in SHAPES:
-        return replace(SHAPES[name], dtype=dtype)
-    from minitransformer.checkpoints.configs import load_config
-
-    return load_config(name, dtype)
-
-
 def run_replay(
     trace: Trace,
     capacities: list[str],
     ttls: list[str],
     index: str,
-    model: str,
-    config: Config,
+    name: str,
+    size: CacheSize,
     as_json: bool,
     plot: Path | None,
 ) -> None:
@@ -55,8 +46,8 @@ def run_replay(
             "this trace's times look like seconds, where Mooncake's are whole milliseconds, and "
             "the hit rate under a TTL depends on it: give --time-unit s, or --time-unit ms"
         )
-    outcomes = [replay(trace, size, ttl, index) for ttl, size in product(lifetimes, sizes)]
-    name, bytes_per_token = f"{model} in {config.dtype}", config.kv_bytes_per_token
+    outcomes = [replay(trace, most, ttl, index) for ttl, most in product(lifetimes, sizes)]
+    bytes_per_token = size.bytes_per_token
     if as_json:
         rows = [
             asdict(each)
@@ -66,6 +57,9 @@ def run_replay(
         print(json.dumps(rows if len(rows) > 1 else rows[0], indent=1))
     else:
         _print_table(outcomes, bytes_per_token, name)
+        if size.fixed_bytes:
+            fixed = show_bytes(size.fixed_bytes)
+            output.print(f"Not counted: {fixed} of windows and states, wherever a hit may end.")
         if plot is None and len(outcomes) > 1:
             plot = Path(f"replay-{datetime.now():%Y%m%d-%H%M%S}.png")
     if plot is not None:

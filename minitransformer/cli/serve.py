@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from minitransformer.cli.loading import load_engine
 from minitransformer.cli.terminal import notice, notices, printable
@@ -25,14 +26,18 @@ def run_server(
     time_scale: float,
     log: Path | None,
     store_mb: int,
-    capacity: int | None,
-    dtype: str,
+    store_dir: Path | None,
+    disk_mb: int,
+    engine_options: dict[str, Any],
 ) -> None:
     check_integer("--store-mb", store_mb, minimum=1)
+    check_integer("--disk-mb", disk_mb, minimum=1)
     clock, reporter = scaled_clock(time_scale), Reporter(_show, log)
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
-        store = PrefixStore(max_bytes=store_mb * 2**20, ttl=None)
-        engine = load_engine(model, store=store, capacity=capacity, dtype=dtype)
+        store = PrefixStore(
+            max_bytes=store_mb * 2**20, ttl=None, directory=store_dir, disk_bytes=disk_mb * 2**20
+        )
+        engine = load_engine(model, store=store, **engine_options)
         server = Server(Routes(engine, model, reporter, clock), listener)
         with notices.status("Compiling"):
             engine.warm_up()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -60,9 +61,10 @@ class Engine:
         store: PrefixStore | None = None,
         capacity: int | None = None,
         dtype: str = "float32",
+        kv_dtype: str | None = None,
         mesh: Mesh | None = None,
     ) -> "Engine":
-        model = load(name, dtype=dtype, mesh=mesh)
+        model = load(name, dtype=dtype, kv_dtype=kv_dtype, mesh=mesh)
         return cls(model, load_tokenizer(name), store=store, capacity=capacity)
 
     def generate(self, prompt: Prompt, max_new_tokens: int = 64, **options: Any) -> Reply:
@@ -72,8 +74,12 @@ class Engine:
         return request.reply()
 
     def chat(self, messages: Sequence[Message], max_new_tokens: int = 64, **options: Any) -> Reply:
-        """Answer a conversation."""
-        return self.generate(self.tokenizer.encode_chat(messages), max_new_tokens, **options)
+        """Answer a conversation. The options may include its template's, as `enable_thinking`."""
+        template = self.tokenizer.chat_template
+        names = (template.options - {each.name for each in fields(Options)}) if template else set()
+        for_template = {name: options.pop(name) for name in names & set(options)}
+        prompt = self.tokenizer.encode_chat(messages, **for_template)
+        return self.generate(prompt, max_new_tokens, **options)
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 64, **options: Any) -> Stream:
         """Check a request now, and return the iterator that will run it."""
@@ -189,6 +195,7 @@ class Engine:
         except BaseException:
             self.store.worker.post(cancel_all)
             raise
+        self.store.wait_for_the_disk()
 
     def _pieces(self, request: Request) -> Generator[str, None, Reply]:
         pieces: SimpleQueue[str | None] = SimpleQueue()
@@ -201,6 +208,7 @@ class Engine:
                 self.store.worker.post(request.want_another)
         finally:
             self.cancel(request)
+        self.store.wait_for_the_disk()
         return request.reply()
 
     def _request(

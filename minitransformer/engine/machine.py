@@ -7,12 +7,14 @@ from typing import cast
 
 from minitransformer.devices import free_bytes
 from minitransformer.engine import loop
+from minitransformer.engine.disk_tier import Fetch, TieredStore
 from minitransformer.engine.lockstep import Lockstep
 from minitransformer.engine.request import Request
 from minitransformer.engine.runner import Runner
 from minitransformer.engine.scheduler import Scheduler
 from minitransformer.engine.snapshot import Snapshot
 from minitransformer.kernels.tuning import Tuning
+from minitransformer.store.disk import Disk
 from minitransformer.store.index import PrefixIndex, Scope
 from minitransformer.store.paged_store import PagedStore
 from minitransformer.store.pages import Lease, Pages
@@ -41,6 +43,7 @@ class Machine:
         ttl: float | None,
         clock: Callable[[], float],
         tuning: Tuning,
+        disk: Disk | None = None,
     ) -> None:
         max_tokens = max_bytes // model.config.kv_bytes_per_token
         if max_tokens == 0:
@@ -51,12 +54,17 @@ class Machine:
         self.layout = model.kv_layout
         self.lockstep = None
         if model.mesh is not None and model.spans_processes:
+            if disk is not None:
+                raise ValueError("a model on several processes cannot have a store on disk")
             self.lockstep = Lockstep(model.mesh, clock)
             clock = self.lockstep.clock
         self.pool = Pool(model.config, tuning.page_size, model.kv_placement)
         self.pages = pages = Pages(tuning.page_size, total=0)
         pages.total = share = min(max_tokens, pages.needed_for(max_tokens) + SPARE_PAGES)
-        self.store = PagedStore(index, pages, self.pool.copy_page, max_tokens, share, ttl, clock)
+        store = index, pages, self.pool.copy_page, max_tokens, share, ttl, clock
+        self.store = (
+            PagedStore(*store) if disk is None else TieredStore(*store, disk=disk, pool=self.pool)
+        )
         self.scheduler = Scheduler(self.store, tuning.chunk_sizes[-1])
         self.runner = Runner(self.pool, pages, tuning)
         self._room = 0
@@ -78,8 +86,12 @@ class Machine:
         if self.lockstep is not None:
             self.lockstep.agree_on(request)
         self.reserve(capacity)
+        request.fetch = None if request.scope is None else self.new_fetch()
         if not request.is_over:
             self.scheduler.waiting.append(request)
+
+    def new_fetch(self) -> Fetch | None:
+        return Fetch(self.store) if isinstance(self.store, TieredStore) else None
 
     def reserve(self, num_tokens: int) -> None:
         """Make sure that a sequence so long can run, however full the store is."""
@@ -113,10 +125,14 @@ class Machine:
             fits = missing_bytes <= placement.num_devices * free
             self.pool.cover(self.pages.total - 1 if fits else 0)
             self.runner.compile(model, batch_sizes, self._room)
+            if isinstance(self.store, TieredStore):  # copy a slot onto itself, to compile that
+                self.pool.kv = self.pool.with_rows(None, [0], self.pool.rows([0]))
 
     def write(self, tokens: Sequence[int], scope: Scope, dense: KV) -> None:
         """Store a dense cache's tokens, as a request would that had computed them."""
-        tokens, lease = tokens[: self.store.max_tokens], Lease()
+        # A disk has room for more than the memory has, and may lack any of it.
+        has_a_disk = isinstance(self.store, TieredStore)
+        tokens, lease = tokens if has_a_disk else tokens[: self.store.max_tokens], Lease()
         with self._recovering():
             self.store.expire()
             self.reserve(len(tokens))
@@ -124,7 +140,7 @@ class Machine:
                 self.scheduler.preempt(self.scheduler.running[-1])
             stored = self.store.index.peek(tokens, scope)
             # A page has to hold all the tokens before those that are stored in it.
-            start = stored - stored % self.pages.size
+            start = 0 if has_a_disk else stored - stored % self.pages.size
             slots = self.pages.slots(lease, start, len(tokens))
             self.pool.copy_in(dense, range(start, len(tokens)), slots)
             self.store.keep(lease, tokens, scope)

@@ -24,11 +24,16 @@ class Shape(NamedTuple):
     reading: Reading
     page_size: int
     most_pages: int  # that the rows could have between them
+    windows: tuple[int | None, ...] = (None,)  # each that some layer has gets a table of its own
+
+    def reading_for(self, window: int | None) -> Reading:
+        most = self.rows * (window + 2 * self.page_size) if window else None  # with part-seen pages
+        return self.reading if most is None else self.reading.within(most)
 
 
 class Inputs(NamedTuple):
     step: Step
-    table: PageTable
+    tables: list[PageTable]
     last_tokens: Int[ArrayLike, "rows"]  # where in the step each row's last token is
 
 
@@ -44,9 +49,10 @@ def padded_inputs(
         tokens[place], positions[place] = new_tokens[row], range(start, start + count)
         slots[place] = pages.slots(lease, start, start + count)
     held = [(lease.pages, lease.length) for lease in leases]
-    table = page_table(held, count, shape.rows, shape.most_pages, shape.page_size, shape.reading)
+    sizes = count, shape.rows, shape.most_pages, shape.page_size
+    tables = [page_table(held, *sizes, shape.reading_for(each), each) for each in shape.windows]
     last_tokens = np.arange(1, shape.rows + 1, dtype=np.int32) * count - 1
-    return Inputs(Step(tokens, positions, slots), table, last_tokens)
+    return Inputs(Step(tokens, positions, slots), tables, last_tokens)
 
 
 @partial(jax.jit, static_argnames=("structure", "shape"), donate_argnames="kv")
@@ -54,10 +60,11 @@ def paged_step(
     structure: Any, weights: list[Array], shape: Shape, inputs: Inputs, kv: KV
 ) -> tuple[Float[Array, "rows V"], KV]:
     """Each row's last logits, and the pool with the step's KV in it."""
-    model, (step, table, last_tokens) = jax.tree.unflatten(structure, weights), inputs
+    model, (step, tables, last_tokens) = jax.tree.unflatten(structure, weights), inputs
 
-    def read(queries: Array, keys: Array, values: Array) -> Array:
-        sizes = shape.page_size, shape.reading
+    def read(queries: Array, keys: Array, values: Array, window: int | None = None) -> Array:
+        table = tables[shape.windows.index(window)]
+        sizes = shape.page_size, shape.reading_for(window), window
         return paged_attention(queries, keys, values, step.positions, table, *sizes)
 
     x, keys, values = run_step(model, step, *kv, read)

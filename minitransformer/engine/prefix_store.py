@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,7 @@ from minitransformer.model.checks import (
     checked_token_ids,
 )
 from minitransformer.model.transformer import Tokens, Transformer
+from minitransformer.store.disk import Disk
 from minitransformer.store.index import Match, PrefixIndex, Run, Scope
 from minitransformer.store.radix import RadixIndex
 
@@ -40,6 +43,9 @@ class StoreStats:
     written_tokens: int = 0
     evicted_tokens: int = 0  # dropped to make room
     expired_tokens: int = 0  # dropped for going unused longer than the TTL
+    disk_bytes: int = 0  # in the files of `directory`
+    disk_hits: int = 0  # reads that found more there than in memory
+    disk_read_tokens: int = 0
 
 
 class PrefixStore:
@@ -50,6 +56,8 @@ class PrefixStore:
     a fast answer would tell one of them what another has sent.
 
     Running requests use the store's pages, so engines that share a store share one loop as well.
+
+    With a `directory`, what it keeps is also kept there, within `disk_bytes` and for `disk_ttl`.
     """
 
     def __init__(
@@ -59,11 +67,18 @@ class PrefixStore:
         clock: Callable[[], float] = time.monotonic,
         index: PrefixIndex | None = None,
         *,
+        directory: str | Path | None = None,
+        disk_bytes: int = 2**33,
+        disk_ttl: float | None = None,
         tuning: Tuning | None = None,
     ) -> None:
         check_integer("max_bytes", max_bytes, minimum=1)
-        if ttl is not None:
-            check_number("ttl", ttl)
+        check_integer("disk_bytes", disk_bytes, minimum=1)
+        for name, seconds in (("ttl", ttl), ("disk_ttl", disk_ttl)):
+            if seconds is not None:
+                check_number(name, seconds)
+        if directory is not None and (not isinstance(directory, str | Path) or directory == ""):
+            raise ValueError(f"directory must be a folder's path, not {directory!r}")
         check_function("clock", clock)
         index, tuning = RadixIndex() if index is None else index, tuning or default_tuning()
         check_type("index", index, PrefixIndex)
@@ -72,10 +87,10 @@ class PrefixStore:
             raise ValueError("a store needs an empty index of its own")
         self.max_bytes, self.ttl, self.clock, self.tuning = max_bytes, ttl, clock, tuning
         self.index = index
+        self.disk = None if directory is None else Disk(directory, disk_bytes, disk_ttl)
         self.index.has_store = True
-        self.worker = Worker(
-            partial(Machine, index=index, max_bytes=max_bytes, ttl=ttl, clock=clock, tuning=tuning)
-        )
+        sizes: dict[str, Any] = {"max_bytes": max_bytes, "ttl": ttl, "tuning": tuning}
+        self.worker = Worker(partial(Machine, index=index, clock=clock, disk=self.disk, **sizes))
 
     def read(
         self,
@@ -98,8 +113,11 @@ class PrefixStore:
             machine = self.worker.machine_for(snapshot)
             machine.store.expire()
             slots = machine.store.look_up(ids[: cache.capacity], scope)
-            keys, values = machine.pool.copy_out(slots, (cache.keys, cache.values))
-            return KVCache(keys, values, jnp.full_like(cache.length, np.int32(len(slots))))
+            dense, length = machine.pool.copy_out(slots, (cache.keys, cache.values)), len(slots)
+            if (fetch := machine.new_fetch()) is not None:
+                length = fetch.look(ids[: cache.capacity], scope, len(slots))
+                dense = fetch.into_dense(dense, len(slots), length)
+            return KVCache(*dense, jnp.full_like(cache.length, np.int32(length)))
 
         return self.worker.call(read)
 
@@ -123,7 +141,12 @@ class PrefixStore:
     def peek(self, model: Transformer, tokens: Tokens, *, namespace: str = "") -> int:
         """How many of `tokens` a read would find. Renews nothing, and counts as no read."""
         _, ids, scope = _key(model, tokens, namespace)
-        return self.ask(lambda: self.index.peek(ids, scope))
+
+        def longest() -> int:
+            chunks = self.disk.find(ids, scope) if self.disk else ()
+            return max(self.index.peek(ids, scope), sum(chunk.shared for chunk in chunks))
+
+        return self.ask(longest)
 
     @contextmanager
     def hold(self, model: Transformer, tokens: Tokens, *, namespace: str = "") -> Iterator[int]:
@@ -148,13 +171,15 @@ class PrefixStore:
 
     def stats(self) -> StoreStats:
         def count() -> StoreStats:
+            disk_bytes = self.disk.bytes if self.disk else 0
             if (machine := self.worker.machine) is None:
-                return StoreStats()
+                return StoreStats(disk_bytes=disk_bytes)
             return StoreStats(
                 tokens=self.index.num_tokens,
                 bytes=self.index.num_tokens * machine.pool.config.kv_bytes_per_token,
                 used_bytes=len(machine.pages.holders) * machine.pool.page_bytes,
                 allocated_bytes=machine.pool.num_pages * machine.pool.page_bytes,
+                disk_bytes=disk_bytes,
                 **machine.store.counts,
             )
 
@@ -165,8 +190,14 @@ class PrefixStore:
         return self.ask(lambda: list(self.index.runs()))
 
     def clear(self) -> None:
-        """Forget every prefix, held or not. Running requests go on, and counters keep totals."""
+        """Forget every prefix, held or on disk. Running requests go on, and totals are kept."""
+        self.worker.call(lambda: self.disk.tidy(most_bytes=0) if self.disk else None)
         self.worker.call(lambda: self.worker.machine.store.clear() if self.worker.machine else None)
+
+    def wait_for_the_disk(self) -> None:
+        """A reply is handed over in the middle of a step, and is written at its end."""
+        if self.disk is not None:
+            self.worker.call(lambda: None)
 
     def ask(self, question: Callable[[], Result]) -> Result:
         """Look at the store between two steps, once what has expired is gone."""

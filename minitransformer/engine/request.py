@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minitransformer.checkpoints.tokenizer import Tokenizer
+from minitransformer.engine.disk_tier import Fetch
 from minitransformer.engine.reply import Reply, StopReason
 from minitransformer.engine.sampling import NOT_FINITE, Sampler
 from minitransformer.engine.scheduler import Job
@@ -78,6 +79,8 @@ class Request(Job):
         self.on_prefilled: Callable[[], None] = _ignore
         self.on_text: Callable[[str], None] = _ignore  # once per token
         self.on_end: Callable[[], None] = _ignore  # once, however it ends
+        self.fetch: Fetch | None = None  # its way to the store's disk, if that has one
+        self._reused = 0
         self.error: BaseException | None = None
         self.has_started, self._offered_at = False, 0.0
         self.cached_tokens, self.time_to_first_token = 0, 0.0
@@ -101,11 +104,18 @@ class Request(Job):
     def reuse(self, stored: int) -> int:
         if not self.has_started:
             self._offered_at = time.perf_counter()  # the last offer ends its wait in the queue
-            self.on_offer(stored)
+        found = stored
+        if self.fetch is not None:
+            found = self.fetch.look(self.tokens[: self.options.max_reused], self.scope, stored)
+        if not self.has_started:
+            self.on_offer(found)
         most = len(self.tokens) - 1  # the store holds KV, not logits
-        return min(stored, most, most if self.max_reused is None else self.max_reused)
+        self._reused = min(found, most, most if self.max_reused is None else self.max_reused)
+        return min(stored, self._reused)
 
     def start(self) -> None:
+        if self.fetch is not None:
+            self.fetch.into_pages(self.lease, self._reused)
         if not self.has_started:  # otherwise it is being resumed after a preemption
             self.has_started, self.cached_tokens = True, self.lease.length
 
@@ -133,7 +143,7 @@ class Request(Job):
             self.is_over, self.error = True, error
             if error is not None:
                 self.max_stored = min(self.max_stored, self.prompt_length)
-            on_end = self.on_end
+            on_end, self.fetch = self.on_end, None
             # They refer back to the submitter, and such a cycle would keep the pool's memory.
             self.on_offer = self.on_prefilled = self.on_text = self.on_end = _ignore
             on_end()

@@ -134,13 +134,15 @@ class Runner:
     def _prefill_shape(self, config: Config, count: int) -> Shape:
         reading = self.tuning.prefill_reading()
         most = min(self.pool.num_pages, self.pages.needed_for(config.context_length))
-        return Shape(1, self.tuning.padded_chunk(count), reading, self.pages.size, most)
+        return Shape(
+            1, self.tuning.padded_chunk(count), reading, self.pages.size, most, _windows(config)
+        )
 
     def _decode_shape(self, config: Config, count: int, num_pages: int) -> Shape:
         rows = self.tuning.padded_batch(count)
         reading = self.tuning.decode_reading(num_pages * self.pages.size)
         most = min(self.pool.num_pages, rows * self.pages.needed_for(config.context_length))
-        return Shape(rows, rows, reading, self.pages.size, most)
+        return Shape(rows, rows, reading, self.pages.size, most, _windows(config))
 
     def _inputs(
         self,
@@ -168,3 +170,7 @@ class Runner:
 
     def _sample(self, logits: Array, draws: Sequence[tuple[Sampler, int]]) -> Int[Array, "rows"]:
         return sample(logits, draws, branch=not self.tuning.runs_ahead)
+
+
+def _windows(config: Config) -> tuple[int | None, ...]:
+    return tuple(dict.fromkeys(kind.window for kind in config.layer_kinds)) or (None,)

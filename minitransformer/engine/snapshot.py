@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from minitransformer.model.checks import check_type
+from minitransformer.model.config import Config
 from minitransformer.model.sharding import HEADS, from_each_device, mesh_of
 from minitransformer.model.transformer import Transformer
 
@@ -38,7 +39,8 @@ class Snapshot:
     def kv_layout(self) -> tuple[object, ...]:
         """Models with equal layouts can keep their KV in one pool."""
         config, devices = self.config, self.mesh or self.weights[0].devices()
-        return config.num_layers, config.num_kv_heads, config.head_width, config.dtype, devices
+        dtype = config.kv_dtype or config.dtype
+        return config.num_layers, config.num_kv_heads, config.head_width, dtype, devices
 
     @property
     def kv_placement(self) -> Sharding | None:
@@ -59,7 +61,10 @@ class Snapshot:
     def fingerprint(self) -> str:
         """KV depends on the config and on every weight, so it is filed under a hash of them all."""
         digests = b"".join(map(_digest, self.weights))
-        return sha256(repr(self.config).encode() + digests).hexdigest()
+        # Defaults are left out, so that a later release's new setting renames nothing on disk.
+        config, usual = vars(self.config), vars(Config())
+        settings = sorted((name, value) for name, value in config.items() if value != usual[name])
+        return sha256(repr(settings).encode() + digests).hexdigest()
 
 
 def _digest(array: jax.Array) -> bytes:

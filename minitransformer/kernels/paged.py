@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from minitransformer.kernels.tiled import Mask, Tile, attend_in_tiles
+from minitransformer.kernels.tiled import Mask, Tile, attend_in_tiles, in_sight
 from minitransformer.kernels.tuning import Reading
 
 
@@ -43,26 +43,34 @@ def page_table(
     most_pages: int,
     page_size: int,
     reading: Reading,
+    window: int | None = None,
 ) -> PageTable:
-    """`leases` has each sequence's pages, and its length before this step's `new_tokens`."""
+    """`leases` has each sequence's pages, and its length before this step's `new_tokens`.
+
+    The pages behind a `window` are left out. A loop leaves out whole tiles, so that the others hold
+    what a dense cache's would.
+    """
     per_tile = reading.tile // page_size
     size = most_pages if reading.span is None else reading.span // page_size
     size += -size % per_tile
     columns, seen_by = np.zeros((3, size), np.int32), np.zeros((size, rows), bool)
     entry_of: dict[int, int] = {}
     for row, (pages, length) in enumerate(leases):
-        starts = np.arange(0, length + new_tokens, page_size)
+        first = max(length - window + 1, 0) // page_size if window else 0
+        first -= first % per_tile if reading.span is None else 0
+        starts = np.arange(first * page_size, length + new_tokens, page_size)
+        pages = pages[first : first + len(starts)]
         filled = np.minimum(length + new_tokens - starts, page_size)
-        entries = [entry_of.setdefault(page, len(entry_of)) for page in pages[: len(starts)]]
-        columns[:, entries], seen_by[entries, row] = (pages[: len(starts)], starts, filled), True
+        entries = [entry_of.setdefault(page, len(entry_of)) for page in pages]
+        columns[:, entries], seen_by[entries, row] = (pages, starts, filled), True
     in_common = int(np.cumprod(seen_by[:, : len(leases)].all(axis=1)).sum())  # leading pages only
-    past = min((length // page_size for _, length in leases), default=0)
+    past = 0 if window else min((length // page_size for _, length in leases), default=0)
     open_tiles, num_tiles = min(in_common, past) // per_tile, -(-len(entry_of) // per_tile)
     by_tile = *columns.reshape(3, -1, per_tile), seen_by.reshape(-1, per_tile, rows)
     return PageTable._make([*by_tile, np.int32(open_tiles), np.int32(num_tiles)])
 
 
-@partial(jax.jit, static_argnames=("page_size", "reading"))  # traced once, not once per layer
+@partial(jax.jit, static_argnames=("page_size", "reading", "window"))  # traced once for all layers
 def paged_attention(
     queries: Float[Array, "K G T H"],
     keys: Float[Array, "K slots H"],
@@ -71,6 +79,7 @@ def paged_attention(
     table: PageTable,
     page_size: int,
     reading: Reading,
+    window: int | None = None,
 ) -> Float[Array, "K G T H"]:
     pages, first_positions, filled, seen_by, open_tiles, num_tiles = map(jnp.asarray, table)
     (heads, _, head_width), offsets = keys.shape, jnp.arange(page_size)
@@ -88,6 +97,7 @@ def paged_attention(
         return gather(keys), gather(values)
 
     def read_mask(number: Array) -> Mask:
-        return seen_by[number] & (positions[number] <= query_positions[:, None]), in_use[number]
+        is_near = in_sight(query_positions, positions[number], window)
+        return seen_by[number] & is_near, in_use[number]
 
     return attend_in_tiles(queries, read_tile, read_mask, open_tiles, num_tiles, reading)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from minitransformer.kernels.packing import unpacked
 from minitransformer.kernels.products import match_scores, weighted_sum
 from minitransformer.kernels.tuning import Reading
 
@@ -27,18 +28,19 @@ def attend_in_tiles(
     open_tiles: Int[ArrayLike, ""],
     num_tiles: Int[ArrayLike, ""],
     reading: Reading,
+    first_tile: Int[ArrayLike, ""] = 0,
 ) -> Float[Array, "K G T H"]:
-    """The loop ends at `num_tiles`, so unused memory costs nothing.
+    """The loop runs from `first_tile` to `num_tiles`, so unused memory costs nothing.
 
-    The first `open_tiles` hide nothing from any query, and are faster for having no mask.
+    Those before `open_tiles` hide nothing from any query, and are faster for having no mask.
     """
     if reading.span is not None:  # numbers that the compiler knows, so no loop needs the host
-        open_tiles, num_tiles = 0, -(-reading.span // reading.tile)
+        first_tile, open_tiles, num_tiles = 0, 0, -(-reading.span // reading.tile)
     scaled = queries * queries.shape[-1] ** -0.5  # there are fewer of these than of scores
 
     def add_tile(is_masked: bool, number: Array, sums: Sums) -> Sums:
         peak, numerator, denominator = sums
-        keys, values = read_tile(number)
+        keys, values = (unpacked(each, queries.dtype) for each in read_tile(number))
         scores = match_scores(scaled, keys)
         if is_masked:
             visible, in_use = read_mask(number)
@@ -56,10 +58,18 @@ def attend_in_tiles(
     # The peak starts low but finite, or a wholly hidden tile would give -inf minus -inf.
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     sums = zeros + jnp.finfo(jnp.float32).min, jnp.zeros(queries.shape, jnp.float32), zeros
-    sums = jax.lax.fori_loop(0, open_tiles, partial(add_tile, False), sums)
+    sums = jax.lax.fori_loop(first_tile, open_tiles, partial(add_tile, False), sums)
     sums = jax.lax.fori_loop(open_tiles, num_tiles, partial(add_tile, True), sums)
     _, numerator, denominator = sums
     return (numerator / denominator).astype(queries.dtype)
+
+
+def in_sight(
+    queries: Int[Array, "T"], keys: Int[Array, "S"], window: int | None
+) -> Bool[Array, "T S"]:
+    """By their positions."""
+    is_past = keys <= queries[:, None]
+    return is_past & (keys > queries[:, None] - window) if window else is_past
 
 
 def without_unused(values: Float[Array, "K S H"], in_use: Bool[Array, "S"]) -> Array:
@@ -67,7 +77,7 @@ def without_unused(values: Float[Array, "K S H"], in_use: Bool[Array, "S"]) -> A
     return jnp.where(in_use[:, None], values, 0)
 
 
-@partial(jax.jit, static_argnames="reading")  # so that Python traces it once, not once per layer
+@partial(jax.jit, static_argnames=("reading", "window"))  # traced once, not once per layer
 def dense_attention(
     queries: Float[Array, "K G T H"],
     keys: Float[Array, "K S H"],
@@ -75,12 +85,21 @@ def dense_attention(
     query_positions: Int[Array, "T"],
     length: Int[Array, ""],
     reading: Reading,
+    window: int | None = None,
 ) -> Float[Array, "K G T H"]:
     """Causal attention over the first `length` slots of a buffer whose slot i is position i.
 
     Tiles start at multiples of their size, wherever the queries start. A token's sums are thus
     added in the same order however the prompt was split, and so they round the same way.
     """
+    if window and (span := (reading := reading.within(window)).span):
+        # A decode of a fixed span. Only distances count, so we can move the window to the start.
+        span = min(span, keys.shape[1])
+        start = jnp.clip(length - span, 0, keys.shape[1] - span)
+        keys, values = (
+            jax.lax.dynamic_slice_in_dim(each, start, span, axis=1) for each in (keys, values)
+        )
+        query_positions, length = query_positions - start, length - start
     tile = reading.tile
 
     def read_tile(number: Array) -> Tile:
@@ -88,10 +107,15 @@ def dense_attention(
 
     def read_mask(number: Array) -> Mask:
         positions = number * tile + jnp.arange(tile)
-        return positions <= query_positions[:, None], positions < length
+        return in_sight(query_positions, positions, window), positions < length
 
     open_tiles, num_tiles = query_positions[0] // tile, (length + tile - 1) // tile
-    return attend_in_tiles(queries, read_tile, read_mask, open_tiles, num_tiles, reading)
+    first_tile: int | Array = 0
+    if window:
+        first_tile = open_tiles = jnp.maximum(query_positions[0] - window + 1, 0) // tile
+    return attend_in_tiles(
+        queries, read_tile, read_mask, open_tiles, num_tiles, reading, first_tile
+    )
 
 
 def _slice(buffer: Float[Array, "K S H"], number: Array, tile: int) -> Float[Array, "K tile H"]:

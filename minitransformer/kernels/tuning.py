@@ -19,6 +19,13 @@ class Reading(NamedTuple):
     tile: int  # keys at a time
     span: int | None = None  # keys in all. With None, a loop finds the last one as it runs
 
+    def within(self, num_keys: int) -> "Reading":
+        """For a layer whose window lets it see at most so many."""
+        if self.span is None:
+            return self
+        span = min(self.span, _padded(num_keys, ()))
+        return Reading(min(self.tile, span), span)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:

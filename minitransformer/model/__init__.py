@@ -1,7 +1,8 @@
 """The transformer and its KV cache. KV is short for keys and values.
 
 Read in this order: config, attention, layers, transformer, cache. The others can wait: inference
-(the compiled `prefill` and `decode`), the checks of arguments, sharding, shapes and costs.
+(the compiled `prefill` and `decode`), the checks of arguments, layer_kinds, dtypes, eviction,
+sharding, shapes and costs.
 
 Shapes are written with these letters, in einsums and in annotations such as Float[Array, "T D"]:
 

@@ -1,6 +1,7 @@
 """Checks of tokens and caches, which JAX may be tracing. `checks` has those that need no JAX."""
 
 from collections.abc import Callable
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,6 +17,7 @@ from minitransformer.model.checks import (
     checked_token_ids,
 )
 from minitransformer.model.config import Config
+from minitransformer.model.dtypes import vector_bytes
 
 if TYPE_CHECKING:
     from minitransformer.model.cache import KVCache
@@ -45,8 +47,10 @@ def checked_attention(attention: Any) -> Callable[..., Array]:
     """The same function, watched: a result of the wrong shape could be reshaped without a word."""
     check_function("attention", attention)
 
-    def checked(queries: Array, *others: Array) -> Array:
-        attended = attention(queries, *others)
+    def checked(queries: Array, *others: Array, **window: int) -> Array:
+        if window and not _takes_a_window(attention):
+            raise ValueError("this model has windowed layers, so attention must take `window=None`")
+        attended = attention(queries, *others, **window)
         if (found := getattr(attended, "shape", attended)) != queries.shape:
             raise ValueError(f"attention must give the queries' shape {queries.shape}, not {found}")
         return attended
@@ -54,10 +58,20 @@ def checked_attention(attention: Any) -> Callable[..., Array]:
     return checked
 
 
-def checked_cache_shape(config: Config, capacity: int) -> tuple[int, int, int]:
+def _takes_a_window(attention: Callable[..., Array]) -> bool:
+    parameters = signature(attention).parameters.values()
+    return any(each.name == "window" or each.kind == each.VAR_KEYWORD for each in parameters)
+
+
+def buffer_layout(
+    config: Config, capacity: int, least: int = 1
+) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and dtype of one layer's keys, or of its values."""
     check_type("config", config, Config)
-    check_integer("capacity", capacity, minimum=1)
-    return config.num_kv_heads, capacity, config.head_width
+    check_integer("capacity", capacity, minimum=least)
+    dtype = np.dtype(config.kv_dtype or config.dtype)
+    slot = vector_bytes(config.head_width, dtype.name) // dtype.itemsize
+    return (config.num_kv_heads, capacity, slot), dtype
 
 
 def check_cache(cache: "KVCache", config: Config) -> None:
@@ -68,7 +82,7 @@ def check_cache(cache: "KVCache", config: Config) -> None:
                 f"this cache has {name} for {len(buffers)} layers, "
                 f"but the model needs {config.num_layers}"
             )
-        needed = (config.num_kv_heads, cache.capacity, config.head_width), np.dtype(config.dtype)
+        needed = buffer_layout(config, cache.capacity, least=0)
         for layer, buffer in enumerate(buffers):
             if (buffer.shape, buffer.dtype) != needed:
                 raise ValueError(

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from minitransformer.kernels.products import product  # jnp.einsum, in full float32
 
-Attention = Callable[[Array, Array, Array, Array, Array], Array]  # like the function below
+Attention = Callable[..., Array]  # like the function below
 
 
 def causal_attention(
@@ -23,13 +23,14 @@ def causal_attention(
     values: Float[Array, "K S H"],
     query_positions: Int[Array, "T"] | None = None,
     key_positions: Int[Array, "S"] | None = None,
+    window: int | None = None,
 ) -> Float[Array, "K G T H"]:
     """softmax(queries · keysᵀ / √H) · values, with each query's future hidden from it."""
     if key_positions is None:
         key_positions = jnp.arange(keys.shape[1])
     if query_positions is None:  # the queries are the latest tokens'
         query_positions = key_positions[-queries.shape[2] :]
-    weights = jax.nn.softmax(causal_scores(queries, keys, query_positions, key_positions))
+    weights = jax.nn.softmax(causal_scores(queries, keys, query_positions, key_positions, window))
     return product("KGTS,KSH->KGTH", weights, values).astype(queries.dtype)
 
 
@@ -38,7 +39,9 @@ def causal_scores(
     keys: Float[Array, "K S H"],
     query_positions: Int[Array, "T"],
     key_positions: Int[Array, "S"],
+    window: int | None = None,
 ) -> Float[Array, "K G T S"]:
-    """How well each query matches each key; minus infinity for keys in its future."""
+    """How well each query matches each key; minus infinity in its future, or past its window."""
     scores = product("KGTH,KSH->KGTS", queries, keys) / queries.shape[-1] ** 0.5
-    return jnp.where(key_positions[None, :] <= query_positions[:, None], scores, -jnp.inf)
+    age = query_positions[:, None] - key_positions[None, :]
+    return jnp.where((age >= 0) & (age < (window or jnp.inf)), scores, -jnp.inf)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from minitransformer.model.array_checks import checked_cache_shape, checked_shorter_length
+from minitransformer.kernels.packing import packed  # astype, or for int8 a little more
+from minitransformer.model.array_checks import buffer_layout, checked_shorter_length
 from minitransformer.model.attention import Attention, causal_attention
 from minitransformer.model.config import Config
 from minitransformer.model.transformer import Transformer
@@ -31,10 +32,10 @@ class KVCache:
 
     @classmethod
     def empty(cls, config: Config, capacity: int) -> "KVCache":
-        shape = checked_cache_shape(config, capacity)  # [K, capacity, H]
+        shape, dtype = buffer_layout(config, capacity)  # [K, capacity, H]
         return cls(
-            keys=tuple(jnp.zeros(shape, config.dtype) for _ in range(config.num_layers)),
-            values=tuple(jnp.zeros(shape, config.dtype) for _ in range(config.num_layers)),
+            keys=tuple(jnp.zeros(shape, dtype) for _ in range(config.num_layers)),
+            values=tuple(jnp.zeros(shape, dtype) for _ in range(config.num_layers)),
             length=jnp.zeros((), jnp.int32),
         )
 
@@ -66,10 +67,12 @@ def run_step(
     all_keys, all_values = list(keys), list(values)
 
     def attend(layer: int, queries: Array, new_keys: Array, new_values: Array) -> Array:
+        new_keys, new_values = (packed(new, keys[layer].dtype) for new in (new_keys, new_values))
         # `.at[].set` returns a changed copy. "drop" ignores a slot that is past the end.
         all_keys[layer] = keys[layer].at[:, step.slots].set(new_keys, mode="drop")
         all_values[layer] = values[layer].at[:, step.slots].set(new_values, mode="drop")
-        return read(queries, all_keys[layer], all_values[layer])
+        windowed = model.config.kind_of(layer).windowed(read)
+        return windowed(queries, all_keys[layer], all_values[layer])
 
     return model.run_layers(step.tokens, step.positions, attend), tuple(all_keys), tuple(all_values)
 
@@ -83,9 +86,9 @@ def extend(
     """Run new tokens on top of a cache. With many that is a *prefill*, and with one a *decode*."""
     positions = cache.length + jnp.arange(len(tokens))
 
-    def read(queries: Array, keys: Array, values: Array) -> Array:
+    def read(queries: Array, keys: Array, values: Array, **window: int) -> Array:
         # The unused slots lie in every query's future, so the causal mask hides them too.
-        return attention(queries, keys, values, positions, jnp.arange(cache.capacity))
+        return attention(queries, keys, values, positions, jnp.arange(cache.capacity), **window)
 
     step = Step(tokens, positions, slots=positions)
     x, keys, values = run_step(model, step, cache.keys, cache.values, read)

@@ -1,12 +1,13 @@
 """Argument checks. JAX clamps a bad index where NumPy would raise, so we look first."""
 
 import math
-from collections.abc import Container
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
+
+from minitransformer.model.dtypes import BYTES_PER_NUMBER, check_kv_dtype
 
 
 def check_type(name: str, value: Any, expected: type) -> None:
@@ -34,23 +35,28 @@ def check_function(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a function, not {value!r}")
 
 
-def check_config(config: Any, dtypes: Container[str]) -> None:
+def check_config(config: Any) -> None:
     for name in ("vocab_size", "context_length", "num_layers", "width", "mlp_width"):
         check_integer(name, getattr(config, name), minimum=1)
     for name in ("num_heads", "num_kv_heads", "head_width"):
         check_integer(name, getattr(config, name), minimum=1)
     check_number("rope_base", config.rope_base)
     check_number("norm_epsilon", config.norm_epsilon)
-    if config.family not in ("llama", "gpt2"):
-        raise ValueError(f"family must be 'llama' or 'gpt2', not {config.family!r}")
-    if config.dtype not in dtypes:
+    if config.family not in ("llama", "gemma", "gpt2"):
+        raise ValueError(f"family must be 'llama', 'gemma' or 'gpt2', not {config.family!r}")
+    check_type("layer_kinds", config.layer_kinds, tuple)
+    if len(config.layer_kinds) not in (0, config.num_layers):
+        raise ValueError(f"layer_kinds must be empty, or have all {config.num_layers} layers")
+    if config.kv_dtype is not None:
+        check_kv_dtype(config.kv_dtype)
+    if config.dtype not in BYTES_PER_NUMBER:
         raise ValueError(f"dtype must be the string 'float32' or 'bfloat16', not {config.dtype!r}")
     if config.num_heads % config.num_kv_heads:
         raise ValueError(
             f"num_heads ({config.num_heads}) must be a multiple of "
             f"num_kv_heads ({config.num_kv_heads})"
         )
-    if config.family == "llama" and config.head_width % 2:
+    if config.family != "gpt2" and config.head_width % 2:
         raise ValueError(f"RoPE turns pairs, so head_width must be even, not {config.head_width}")
 
 

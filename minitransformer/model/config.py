@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from minitransformer.model.checks import check_config
-
-BYTES_PER_NUMBER = {"float32": 4, "bfloat16": 2}
+from minitransformer.model.dtypes import vector_bytes
+from minitransformer.model.layer_kinds import LayerKind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,10 +14,11 @@ class Config:
 
     family    norm       positions        feed-forward
     "llama"   RMSNorm    rotary (RoPE)    gated SiLU (SwiGLU)
+    "gemma"   RMSNorm    rotary (RoPE)    gated GELU
     "gpt2"    LayerNorm  a learned table  GELU
     """
 
-    family: Literal["llama", "gpt2"] = "llama"
+    family: Literal["llama", "gemma", "gpt2"] = "llama"
     vocab_size: int = 258
     context_length: int = 32_768
     num_layers: int = 2
@@ -33,13 +34,18 @@ class Config:
     mlp_bias: bool = False
     qk_norm: bool = False  # Qwen3 normalises each head's queries and keys
     tied_embeddings: bool = False  # the embedding table also scores the next token
-    dtype: str = "float32"  # of weights and KV
+    dtype: str = "float32"  # of the weights
+    kv_dtype: str | None = None  # of the cache, if it is not the weights'
+    layer_kinds: tuple[LayerKind, ...] = ()  # one for each layer, if any is not the plain kind
 
     def __post_init__(self) -> None:
-        check_config(self, dtypes=BYTES_PER_NUMBER)
+        check_config(self)
+
+    def kind_of(self, layer: int) -> LayerKind:
+        return self.layer_kinds[layer] if self.layer_kinds else LayerKind(rope_base=self.rope_base)
 
     @property
     def kv_bytes_per_token(self) -> int:
         """One key and one value, for each key/value head of each layer."""
-        numbers = 2 * self.num_layers * self.num_kv_heads * self.head_width
-        return numbers * BYTES_PER_NUMBER[self.dtype]
+        vectors = 2 * self.num_layers * self.num_kv_heads
+        return vectors * vector_bytes(self.head_width, self.kv_dtype or self.dtype)

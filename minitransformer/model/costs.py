@@ -4,13 +4,14 @@ FLOPs are those of the matrix products, a multiply and an add counting as two. S
 activations are left out: they add a few percent to the count, though more than that to the time.
 """
 
-from minitransformer.model.config import BYTES_PER_NUMBER, Config
+from minitransformer.model.config import Config
+from minitransformer.model.dtypes import BYTES_PER_NUMBER
 
 
 def layer_weights(config: Config) -> int:
     """The numbers in one layer's matrices. Each meets each token in one multiply and one add."""
     projections = 2 * (config.num_heads + config.num_kv_heads) * config.head_width  # Q, O; K, V
-    feed_forward = (3 if config.family == "llama" else 2) * config.mlp_width
+    feed_forward = (2 if config.family == "gpt2" else 3) * config.mlp_width
     return config.width * (projections + feed_forward)
 
 

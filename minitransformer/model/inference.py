@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from minitransformer.kernels.packing import unpacked
 from minitransformer.kernels.tiled import dense_attention, without_unused
 from minitransformer.kernels.tuning import Reading, Tuning, default_tuning
 from minitransformer.model.array_checks import (
@@ -119,11 +120,15 @@ def _forward(
     fits = (count >= 0) & (count <= len(tokens)) & (end <= _room(model, cache))
     start, end = (jnp.where(fits, length, cache.capacity + 1) for length in (cache.length, end))
 
-    def attend(queries: Array, keys: Array, values: Array, positions: Array, slots: Array) -> Array:
+    def attend(
+        queries: Array, keys: Array, values: Array, positions: Array, slots: Array, **window: int
+    ) -> Array:
         if attention is None:
-            return dense_attention(queries, keys, values, positions, end, reading)
-        keys, values = without_unused(keys, slots < end), without_unused(values, slots < end)
-        return checked_attention(attention)(queries, keys, values, positions, slots)
+            return dense_attention(queries, keys, values, positions, end, reading, **window)
+        keys, values = (
+            without_unused(unpacked(each, queries.dtype), slots < end) for each in (keys, values)
+        )
+        return checked_attention(attention)(queries, keys, values, positions, slots, **window)
 
     x, cache = extend(model, jnp.asarray(tokens), replace(cache, length=start), attend)
     logits = model.unembed(x) if all_logits else model.unembed(x[count - 1][None])[0]

@@ -45,22 +45,23 @@ class Norm(nnx.Module):
 
 
 class FeedForward(nnx.Module):
-    """Widen, bend, narrow: Llama's SwiGLU, or GPT-2's GELU."""
+    """Widen, bend, narrow: Llama's SwiGLU, Gemma's gated GELU, or GPT-2's plain one."""
 
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         narrow, wide, bias, dtype = config.width, config.mlp_width, config.mlp_bias, config.dtype
-        self.gate = Linear(narrow, wide, bias, dtype, rngs) if config.family == "llama" else None
+        self.gate = Linear(narrow, wide, bias, dtype, rngs) if config.family != "gpt2" else None
+        self.bend = jax.nn.silu if config.family == "llama" else jax.nn.gelu
         self.up = Linear(narrow, wide, bias, dtype, rngs)
         self.down = Linear(wide, narrow, bias, dtype, rngs)
 
     def __call__(self, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
         if self.gate is None:
-            return self.down(jax.nn.gelu(self.up(x), approximate=True))
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+            return self.down(self.bend(self.up(x)))
+        return self.down(self.bend(self.gate(x)) * self.up(x))
 
 
 def rotate(
-    x: Float[Array, "... T H"], positions: Int[Array, "T"], base: float
+    x: Float[Array, "... T H"], positions: Int[Array, "T"], base: float, speeds: tuple = (1.0,)
 ) -> Float[Array, "... T H"]:
     """RoPE: turn each pair (x[i], x[i + H/2]) by an angle that grows with the position.
 
@@ -69,7 +70,7 @@ def rotate(
     head_width = x.shape[-1]
     # Always float32: bfloat16 cannot tell position 4,000 from 4,001.
     frequencies = 1 / base ** (jnp.arange(0, head_width, 2, dtype=jnp.float32) / head_width)
-    angles = positions[:, None].astype(jnp.float32) * frequencies
+    angles = positions[:, None].astype(jnp.float32) * (frequencies * jnp.array(speeds))
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     # (a, b) turns into (a cos - b sin, b cos + a sin).

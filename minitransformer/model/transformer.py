@@ -25,11 +25,11 @@ class Block(nnx.Module):
     earlier tokens is their keys and values: that is why a KV cache is enough.
     """
 
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, layer: int, rngs: nnx.Rngs) -> None:
         width, dtype = config.width, config.dtype
         query_width = config.num_heads * config.head_width
         kv_width = config.num_kv_heads * config.head_width
-        self.config = config
+        self.config, self.kind = config, config.kind_of(layer)
         self.attention_norm = Norm(width, config)
         self.query = Linear(width, query_width, config.qkv_bias, dtype, rngs)
         self.key = Linear(width, kv_width, config.qkv_bias, dtype, rngs)
@@ -39,13 +39,16 @@ class Block(nnx.Module):
         self.output = Linear(query_width, width, config.output_bias, dtype, rngs)
         self.mlp_norm = Norm(width, config)
         self.mlp = FeedForward(config, rngs)
+        is_gemma = config.family == "gemma"  # it also normalises what each part adds to a token
+        self.output_norm = Norm(width, config) if is_gemma else nnx.identity
+        self.down_norm = Norm(width, config) if is_gemma else nnx.identity
 
     @jax.jit
     def before_attention(
         self, x: Float[Array, "T D"], positions: Int[Array, "T"]
     ) -> tuple[Float[Array, "K G T H"], Float[Array, "K T H"], Float[Array, "K T H"]]:
         """Each token's queries, keys and values."""
-        config = self.config
+        config, kind = self.config, self.kind
         x = self.attention_norm(x)
         queries, keys, values = (
             linear(x).reshape(len(x), -1, config.head_width).swapaxes(0, 1)  # [heads, T, H]
@@ -53,9 +56,9 @@ class Block(nnx.Module):
         )
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if config.family == "llama":
-            queries = rotate(queries, positions, config.rope_base)
-            keys = rotate(keys, positions, config.rope_base)
+        if config.family != "gpt2":
+            queries = rotate(queries * kind.query_scale, positions, *kind.rope)
+            keys = rotate(keys, positions, *kind.rope)
         # The query heads, in groups of G that share a key/value head.
         return queries.reshape(config.num_kv_heads, -1, len(x), config.head_width), keys, values
 
@@ -65,8 +68,8 @@ class Block(nnx.Module):
     ) -> Float[Array, "T D"]:
         """Add what the heads found to each token, then run the feed-forward network."""
         heads_side_by_side = attended.transpose(2, 0, 1, 3).reshape(len(x), -1)  # [T, K·G·H]
-        x = x + self.output(heads_side_by_side.astype(x.dtype))
-        return x + self.mlp(self.mlp_norm(x))
+        x = x + self.output_norm(self.output(heads_side_by_side.astype(x.dtype)))
+        return x + self.down_norm(self.mlp(self.mlp_norm(x)))
 
 
 class Transformer(nnx.Module):
@@ -80,7 +83,7 @@ class Transformer(nnx.Module):
         self.config = config
         self.token_embedding = table(config.vocab_size)
         self.position_embedding = table(config.context_length) if config.family == "gpt2" else None
-        self.blocks = nnx.List([Block(config, rngs) for _ in range(config.num_layers)])
+        self.blocks = nnx.List([Block(config, layer, rngs) for layer in range(config.num_layers)])
         self.final_norm = Norm(config.width, config)
         self.unembedding = None if config.tied_embeddings else table(config.vocab_size)
 
@@ -92,7 +95,8 @@ class Transformer(nnx.Module):
         positions = jnp.arange(len(ids))
 
         def attend(layer: int, queries: Array, keys: Array, values: Array) -> Array:
-            return attention(queries, keys, values, positions, positions)
+            windowed = self.config.kind_of(layer).windowed(attention)
+            return windowed(queries, keys, values, positions, positions)
 
         return self.unembed(self.run_layers(ids, positions, attend))
 
@@ -116,7 +120,7 @@ class Transformer(nnx.Module):
         x = self.token_embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         if self.position_embedding is not None:
             x = x + self.position_embedding[...][positions]
-        return x
+        return x * self.config.width**0.5 if self.config.family == "gemma" else x
 
     def unembed(self, x: Float[Array, "T D"]) -> Float[Array, "T V"]:
         table = self.token_embedding if self.unembedding is None else self.unembedding

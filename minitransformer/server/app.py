@@ -59,6 +59,8 @@ class Routes:
         self.uploads.keep_newest(0)
         for request in self.submitted:
             self.engine.cancel(request, SERVER_STOPPED)
+        if self.engine.store.disk is not None:
+            self.service.stop()
 
     @asynccontextmanager
     async def receiving(self, api: Api, request: Request) -> AsyncIterator[bytes]:

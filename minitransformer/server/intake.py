@@ -14,6 +14,7 @@ from minitransformer.server.api import Api
 from minitransformer.server.conversations import Conversations
 from minitransformer.server.layout import Layouter
 from minitransformer.server.limits import Refusal, check_depth, check_is_text
+from minitransformer.server.restarts import lasting_salt
 from minitransformer.server.service import Call
 
 _OWNER_HEADERS = ("anthropic-workspace-id", "openai-organization", "openai-project")
@@ -29,7 +30,7 @@ class Intake:
         self.engine, self.local_name = engine, local_name
         self.layouter = Layouter(engine.tokenizer)
         self.conversations = Conversations()
-        self._salt = secrets.token_bytes()
+        self._salt = lasting_salt(engine.store.disk)
 
     def call(self, api: Api, request: Request, content: bytes, began: float) -> Call:
         body = _parsed(content)

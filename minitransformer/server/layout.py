@@ -30,19 +30,21 @@ class Layouter:
                 raise ValueError("this model's chat template drops or repeats messages")
             return found
 
-        start, to_user, to_assistant, back_to_user, self.opening = gaps(
-            "system", "user", "assistant", "user"
-        )
-        self.tokenizer = tokenizer
+        start, to_assistant, back_to_user, self.opening = gaps("user", "assistant", "user")
+        self.tokenizer, self.why_no_system = tokenizer, ""
         self.between = {
-            ("", "system"): start,
-            ("", "user"): gaps("user")[0],
-            ("", "assistant"): gaps("user")[0] + to_assistant,
-            ("system", "user"): to_user,
-            ("system", "assistant"): to_user + to_assistant,
+            ("", "user"): start,
+            ("", "assistant"): start + to_assistant,
             ("user", "assistant"): to_assistant,
             ("assistant", "user"): back_to_user,
         }
+        try:
+            self.between["", "system"], to_user, *_ = gaps("system", "user", "assistant", "user")
+        except ValueError as error:
+            self.why_no_system = str(error)
+        else:
+            self.between["system", "user"] = to_user
+            self.between["system", "assistant"] = to_user + to_assistant
 
     def __call__(self, prompt: Prompt, *, continue_reply: bool) -> tuple[list[int], Layout]:
         """With `continue_reply`, a last turn that is the assistant's is left open."""
@@ -51,6 +53,11 @@ class Layouter:
             # Tools are part of the system's turn. Their results, and later system text, the user's.
             role = "assistant" if block.role == "assistant" else "user"
             role = role if block.section == "messages" else "system"
+            if role == "system" and self.why_no_system:
+                raise ValueError(
+                    f"{block.path}: the local model takes no system text or tools, "
+                    f"since {self.why_no_system}"
+                )
             frame = "\n" if role == speaking else self.between[speaking, role]
             pieces.append(self.tokenizer.encode_framed(frame, block.text))
             speaking = role

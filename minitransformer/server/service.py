@@ -11,10 +11,10 @@ from minitransformer.engine.engine import Engine
 from minitransformer.engine.reply import Reply
 from minitransformer.engine.request import Request
 from minitransformer.providers import diagnostics, rules
-from minitransformer.providers.ledger import Ledger
 from minitransformer.providers.prompt import Layout, Prompt
 from minitransformer.providers.raw import Json
 from minitransformer.providers.usage import Usage
+from minitransformer.server.restarts import load_ledger, save_ledger
 
 MOST_ENTRIES = 100_000  # of each lifetime; far more than a store here has room for
 
@@ -74,7 +74,12 @@ class Service:
         if engine.store.ttl is not None or engine.store.index.block_size != 1:
             raise ValueError("the rules decide every hit: give the engine PrefixStore(ttl=None)")
         self.engine, self.clock = engine, clock
-        self.ledger, self.recent = Ledger(), diagnostics.RecentRequests()
+        self.ledger = load_ledger(engine.store.disk, clock())
+        self.recent = diagnostics.RecentRequests()
+
+    def stop(self) -> None:
+        store = self.engine.store
+        store.worker.call(lambda: save_ledger(store.disk, self.ledger))
 
     def request(self, call: Call, tell: Callable[[Event], None]) -> Request:
         """A request to submit. It tells a Progress, any streamed pieces, and an Ending."""

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
+from minitransformer.model.array_checks import buffer_layout
 from minitransformer.model.cache import Buffers
 from minitransformer.model.config import Config
 
@@ -72,6 +73,21 @@ class Pool:
             dense = _write(dense, targets, _read(self.kv, sources))
         return dense
 
+    def rows(self, slots: Sequence[int]) -> Shaped[np.ndarray, "2 layers K n H"]:
+        """These slots' keys and values, on the host."""
+        groups = [np.array(_read(self.kv, sources)) for sources, _ in self._in_groups(slots, slots)]
+        return np.ascontiguousarray(np.concatenate(groups, axis=3)[:, :, :, : len(slots)])
+
+    def with_rows(self, dense: KV | None, slots: Sequence[int], rows: np.ndarray) -> KV:
+        """The pool's buffers, or a `dense` cache's, consumed and with such rows in these slots."""
+        if dense is None:
+            self.cover(max(slots) // self.page_size)
+        kv = dense or self.kv
+        for sources, targets in self._in_groups(range(len(slots)), slots):
+            keys, values = rows.take(sources, axis=3, mode="clip")
+            kv = _write(kv, targets, (tuple(keys), tuple(values)))
+        return kv
+
     def _in_groups(self, sources: Sequence[int], targets: Sequence[int]) -> Iterator[np.ndarray]:
         """Padded to one size, so that a copy of any length compiles once."""
         size, pairs = PAGES_PER_COPY * self.page_size, np.array([sources, targets], np.int32)
@@ -79,8 +95,8 @@ class Pool:
         return (pairs[:, start : start + size] for start in range(0, pairs.shape[1], size))
 
     def _zeros(self, num_pages: int) -> Float[Array, "K slots H"]:
-        shape = self.config.num_kv_heads, num_pages * self.page_size, self.config.head_width
-        return jnp.zeros(shape, self.config.dtype, device=self.placement)
+        layout = buffer_layout(self.config, num_pages * self.page_size, least=0)
+        return jnp.zeros(*layout, device=self.placement)
 
 
 @partial(jax.jit, donate_argnames="larger")

@@ -16,8 +16,14 @@ def parse_tokens(text: str) -> int:
     return int(_parse(text, _TOKENS, "a number of tokens such as 50000, 200k or 3M"))
 
 
+def parse_bytes(text: str) -> int:
+    scales = {"": 1, "b": 1} | {unit.lower(): size for unit, size in _BYTES.items()}
+    scales |= {f"{letter}ib": 1024**power for power, letter in enumerate("kmgt", start=1)}
+    return int(_parse(text, scales, "an amount of memory such as 80GB or 512MiB"))
+
+
 def _parse(text: str, scales: dict[str, int], expected: str) -> Decimal:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?(?:e\d{1,2})?) ?([a-z]?)", text.strip().lower())
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?(?:e\d{1,2})?) ?([a-z]{0,3})", text.strip().lower())
     if found is None or found[2] not in scales:
         raise ValueError(f"expected {expected}, not {text!r}")
     return Decimal(found[1]) * scales[found[2]]

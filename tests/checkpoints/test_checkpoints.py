@@ -1,4 +1,4 @@
-"""Loading from folders. tests/peers compares all four model types with transformers."""
+"""Loading from folders. tests/peers compares every model type with transformers."""
 
 import jax
 import numpy as np
@@ -65,10 +65,12 @@ def test_tied_embeddings(tmp_path, tensors):
 @pytest.mark.parametrize(
     ("base", "change"),
     [
-        (SETTINGS, {"model_type": "mistral"}),
+        (SETTINGS, {"model_type": "mixtral"}),
         (SETTINGS, {"architectures": ["LlamaForSequenceClassification"]}),
-        (SETTINGS, {"rope_scaling": {"rope_type": "llama3", "factor": 8}}),
-        (SETTINGS, {"rope_scaling": {"type": "linear", "factor": 2}}),
+        (SETTINGS | {"model_type": "gemma3_text"}, {"final_logit_softcapping": 30.0}),
+        (SETTINGS | {"model_type": "gemma3_text"}, {"use_bidirectional_attention": True}),
+        (SETTINGS, {"rope_scaling": {"type": "dynamic", "factor": 2}}),
+        (SETTINGS, {"rope_scaling": {"type": "longrope"}}),
         (SETTINGS, {"rope_parameters": {"rope_type": "yarn"}}),
         (SETTINGS, {"rope_parameters": {"partial_rotary_factor": 0.5}}),
         (SETTINGS, {"rope_parameters": {"full_attention": {"rope_theta": 500}}}),
@@ -79,7 +81,7 @@ def test_tied_embeddings(tmp_path, tensors):
         (SETTINGS, {"sliding_window": 16}),
         (SETTINGS, {"hidden_size": "64"}),
         (SETTINGS, {"tie_word_embeddings": "false"}),
-        (SETTINGS | {"model_type": "qwen2"}, {"use_sliding_window": True}),
+        (SETTINGS, {"num_hidden_layers": 10**12}),
         (SETTINGS | {"model_type": "qwen3"}, {"layer_types": ["sliding_attention"] * 2}),
         (GPT2, {"activation_function": "relu"}),
         (GPT2, {"scale_attn_weights": False}),
@@ -90,6 +92,18 @@ def test_what_is_not_implemented_is_refused_by_name(base, change):
     parse_config(base, "float32")
     with pytest.raises(ValueError, match=next(iter(change))):
         parse_config(base | change, "float32")
+
+
+def test_rope_that_changes_with_the_length_is_refused_with_the_reason():
+    with pytest.raises(ValueError, match="Keys that were cached earlier would then be wrong"):
+        parse_config(SETTINGS | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "float32")
+
+
+def test_a_named_token_that_is_a_number(tmp_path, tensors):
+    settings = {"eos_token": {"content": 7}}
+    write_json(write_checkpoint(tmp_path, tensors) / "tokenizer_config.json", settings)
+    with pytest.raises(ValueError, match="eos_token"):
+        mt.load_tokenizer(tmp_path)
 
 
 def test_a_window_that_is_switched_off_is_accepted():

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models, normalizers
 
 import minitransformer as mt
 from minitransformer import survey
 from tests import oracle
+from tests.checkpoint_files import write_json
 from tests.helpers import assert_close, random_tokens
 
 TOLERANCE = 1e-3
@@ -25,6 +27,17 @@ SMALL = {
     "max_position_embeddings": 512,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
 }
+GEMMA = SMALL | {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 24}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": None}
+ORIGINAL = {"original_max_position_embeddings": 64}  # the tests go five times as far
+
+
+def stretched(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 8.0, **settings}}
+
+
+LLAMA_3 = stretched("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
+WINDOW = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
 CHECKPOINTS = {
     "llama": ("llama", SMALL),
     "llama with biases": (
@@ -33,6 +46,19 @@ CHECKPOINTS = {
     ),
     "qwen2": ("qwen2", SMALL | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", SMALL | {"head_dim": 32}),
+    "llama 3": ("llama", SMALL | LLAMA_3),
+    "linear": ("llama", SMALL | stretched("linear")),
+    "yarn": ("qwen3", SMALL | stretched("yarn", **ORIGINAL)),
+    "yarn, tuned": (
+        "llama",
+        SMALL | stretched("yarn", beta_fast=4, beta_slow=0.5, truncate=False, **ORIGINAL),
+    ),
+    "yarn, scaled": ("llama", SMALL | stretched("yarn", mscale=2, mscale_all_dim=1, **ORIGINAL)),
+    "mistral": ("mistral", SMALL | {"sliding_window": 24}),
+    "mistral with no window": ("mistral", SMALL | {"sliding_window": None}),
+    "qwen2 with a window": ("qwen2", SMALL | WINDOW),
+    "qwen3 with a window": ("qwen3", SMALL | WINDOW),
+    "gemma 3": ("gemma3_text", GEMMA),
     "gpt2": ("gpt2", {"vocab_size": 258, "n_embd": 64, "n_head": 4, "n_layer": 2}),
 }
 FORM = survey.answers_in_the_blanks(survey.ANSWERS["Ana"])
@@ -98,6 +124,27 @@ def test_settings_that_disagree_are_read_the_same_way(tmp_path, change):
     assert_folder_matches(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("llama", {"rope_theta": 77.0, "rope_scaling": LLAMA_3["rope_parameters"]}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0, **ORIGINAL}}),
+        ("qwen2 with a window", {}),
+        ("gemma 3", {"sliding_window_pattern": 2, "rope_local_base_freq": 50.0, "rope_theta": 9e2}),
+        (
+            "gemma 3",
+            {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
+    ],
+)
+def test_settings_as_transformers_4_saved_them(tmp_path, name, change):
+    save_random(tmp_path, name)
+    saved = json.loads((file := tmp_path / "config.json").read_text())
+    newer = ("rope_parameters", "layer_types", "_sliding_window_pattern")
+    file.write_text(json.dumps({key: saved[key] for key in saved if key not in newer} | change))
+    assert_folder_matches(tmp_path)
+
+
 # At a few positions, float32 rounding shifts all of GPT-2's logits together by more than 1e-3,
 # in transformers too. Log-probabilities ignore such a shift; the next test checks without it.
 @pytest.mark.parametrize(
@@ -129,6 +176,35 @@ def test_chat_template():
     peer = transformers.AutoTokenizer.from_pretrained(mt.DEFAULT_MODEL)
     expected = peer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert mt.load_tokenizer().encode_chat(messages) == expected
+
+
+def test_a_llama_2_tokenizer_over_several_turns(tmp_path):
+    """Its tokenizer.json would put a space after each control token."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", *"abU:A\n", "▁a", "▁U"]
+    merges = [("▁", "a"), ("▁", "U")]
+    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, merges))
+    marking = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    backend.normalizer = normalizers.Sequence(marking)
+    backend.add_special_tokens(pieces[:3])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    template = "{% for m in messages %}{{ 'U:' + m.content + eos_token + '\\n' }}{% endfor %}A:"
+    messages = [{"role": "user", "content": "a a"}, {"role": "assistant", "content": "b"}]
+    for legacy in (False, True):
+        settings = {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>", "legacy": legacy}
+        write_json(tmp_path / "tokenizer_config.json", settings | {"chat_template": template})
+        peer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+        expected = peer.apply_chat_template(messages, return_dict=False)
+        assert mt.load_tokenizer(tmp_path).encode_chat(messages) == expected
+
+
+def test_int8_kv_barely_moves_a_real_models_predictions():
+    tokens = mt.load_tokenizer().encode(f"{survey.INSTRUCTIONS}\n{FORM}")
+    exact, small = (
+        jax.nn.log_softmax(mt.prefill(model, tokens, cache, all_logits=True)[0])
+        for model in (mt.load(), mt.load(kv_dtype="int8"))
+        for cache in [mt.KVCache.empty(model.config, 512)]
+    )
+    assert 0 < (np.exp(exact) * (exact - small)).sum(axis=-1).mean() < 2e-3
 
 
 def test_the_next_turn_computes_only_what_is_new():

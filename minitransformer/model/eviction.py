@@ -1,0 +1,61 @@
+"""Dropping tokens from a cache, so that a stream can run on past its capacity."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from minitransformer.kernels.packing import packed, unpacked
+from minitransformer.model.array_checks import check_cache, is_traced
+from minitransformer.model.cache import KVCache
+from minitransformer.model.checks import check_type
+from minitransformer.model.config import Config
+from minitransformer.model.layers import rotate
+from minitransformer.model.transformer import Transformer
+
+
+def evict(model: Transformer, cache: KVCache, *, keep: Any) -> KVCache:
+    """A cache with only the slots in `keep`, which close up to the positions 0, 1, 2 and so on.
+
+    RoPE's turns add up, so a key moves to a new position by being turned back the difference. But
+    it was computed with the dropped tokens in view, so a prefill of the kept ones would differ.
+    """
+    check_type("model", model, Transformer)
+    check_type("cache", cache, KVCache)
+    check_cache(cache, model.config)
+    if model.config.family == "gpt2":
+        raise ValueError(
+            "this model has learned positions. They are mixed into all of its keys and values, "
+            "so a token cannot be moved to another: prefill the kept tokens afresh"
+        )
+    slots = _checked_slots(keep, cache)
+    sources = np.concatenate([slots, np.arange(len(slots), cache.capacity)])  # one shape to compile
+    return _moved(cache, sources.astype(np.int32), np.int32(len(slots)), model.config)
+
+
+@partial(jax.jit, static_argnames="config")
+def _moved(cache: KVCache, sources: Int[Array, "S"], length: Array, config: Config) -> KVCache:
+    shifts, keys = jnp.arange(len(sources)) - sources, []
+    for layer, buffer in enumerate(cache.keys):
+        kind, kept = config.kind_of(layer), buffer[:, sources]
+        turned = rotate(unpacked(kept, jnp.float32), shifts, *kind.rope)
+        # Packing rounds, so a key that stays where it is keeps its bits.
+        keys.append(jnp.where(shifts[:, None] == 0, kept, packed(turned, buffer.dtype)))
+    return KVCache(tuple(keys), tuple(buffer[:, sources] for buffer in cache.values), length)
+
+
+def _checked_slots(keep: Any, cache: KVCache) -> Int[np.ndarray, "kept"]:
+    if is_traced([keep, cache.length]):
+        raise ValueError("evict has to check its slots, so it cannot be called inside jit")
+    slots, length = np.asarray(keep), int(cache.length)
+    if slots.ndim != 1 or (slots.size and slots.dtype.kind not in "iu"):
+        raise ValueError("keep must be a list of slots, such as [*range(4), *range(100, 164)]")
+    if length > cache.capacity:
+        raise ValueError("this cache has overflowed, so what it holds cannot be trusted")
+    slots = slots.astype(np.int64)
+    if (np.diff([-1, *slots, length]) <= 0).any():
+        raise ValueError(f"keep must be in rising order, and within the {length:,} slots in use")
+    return slots

@@ -1,0 +1,33 @@
+"""Usage stays true when a server with a store on disk stops and starts."""
+
+import pytest
+
+from minitransformer.server.running import LocalServer
+from tests.helpers import Clock, small_engine, small_model
+from tests.serving import Sdks, claude, system_ending_at
+from tests.steps import watching
+
+
+def read_by_a_new_server(folder, now, key="ours"):
+    engine = small_engine(small_model(context_length=2048), ttl=None, directory=folder)
+    (clock := Clock()).now = now
+    server = LocalServer(engine, "tiny", clock=clock)
+    server.clock = clock
+    with watching(engine) as steps:
+        usage = Sdks(server, key).send(claude(system=system_ending_at((1500, "5m"))))
+    server.stop()
+    assert len(steps.prefilled()[0]) == usage.prompt - usage.read
+    return usage.read
+
+
+def test_an_entry_outlives_the_server_but_not_its_lifetime_and_stays_its_owners(tmp_path):
+    assert [read_by_a_new_server(tmp_path, now) for now in (0, 200, 490, 800)] == [0, 1500, 1500, 0]
+    assert read_by_a_new_server(tmp_path, 810, key="theirs") == 0
+    assert b"ours" not in b"".join(path.read_bytes() for path in tmp_path.glob("*/server.*"))
+
+
+@pytest.mark.parametrize("pattern", ["*.safetensors", "server.json", "server.salt"])
+def test_whatever_is_damaged_the_usage_says_that_it_missed(tmp_path, pattern):
+    read_by_a_new_server(tmp_path, 0)
+    next(tmp_path.rglob(pattern)).write_bytes(b"[")
+    assert read_by_a_new_server(tmp_path, 1) == 0
