@@ -10,15 +10,14 @@ demo: .venv/has-package
 
 lessons: .venv/has-lessons
 	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.app_settings_dir=lessons/settings \
-		lessons/README.md $(ARGS)
+		--LabApp.default_url=/lab/tree/lessons/README.md $(ARGS)
 
 # Runs the lessons' sources, and stores the notebooks with their output.
 notebooks: .venv/has-lessons
 	$(BIN)/python -m lessons.build $(ARGS)
 
 test-lessons: .venv/has-lessons
-	$(BIN)/pytest tests/notebooks
-	$(BIN)/python -m lessons.build --dry-run $(ARGS)
+	$(BIN)/pytest --numprocesses auto tests/notebooks $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto $(ARGS)

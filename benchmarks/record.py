@@ -1,7 +1,7 @@
 """Record this device: `python -m benchmarks.record`. Needs no network.
 
 Runs the equivalence checks, every suite at full size, the comparison with transformers, and the
-experiments of lessons 2 and 6.
+experiments of lessons 3 and 7.
 """
 
 import json
@@ -26,7 +26,10 @@ from minitransformer.cli.terminal import output, printable, run_command
 from minitransformer.course import experiments
 from minitransformer.devices import share_the_gpu
 
-LESSONS = {"lesson_2": experiments.lesson_2, "lesson_6": experiments.lesson_6}
+LESSONS = {
+    experiments.SCALING_SUITE: experiments.scaling_lesson,
+    experiments.HITS_SUITE: experiments.hits_lesson,
+}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

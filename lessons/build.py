@@ -1,8 +1,7 @@
-"""Make the notebooks from their sources: `python -m lessons.build [--dry-run] [NUMBER ...]`."""
+"""Make the notebooks from their sources: `python -m lessons.build [NUMBER ...]`."""
 
 import base64
 import hashlib
-import os
 import re
 import time
 from pathlib import Path
@@ -30,7 +29,8 @@ def from_source(source: Path) -> nbformat.NotebookNode:
     setup = (LESSONS / "setup_cell.py").read_text(encoding="utf-8").strip()
     cells.insert(1, nbformat.v4.new_code_cell(setup))
     for number, cell in enumerate(cells):
-        cell.id, cell.metadata = f"cell-{number}", {}  # the same on every build, for small diffs
+        cell.id = f"cell-{number}"  # the same on every build, for small diffs
+        cell.metadata = {"tags": cell.metadata.tags} if "tags" in cell.metadata else {}
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
 
@@ -72,7 +72,7 @@ def store(notebook: nbformat.NotebookNode, source: Path) -> None:
             output.data = {"text/plain": "Run this cell to get the sliders."}
     notebook.metadata["built_text"] = text_digest(notebook)
     nbformat.write(notebook, notebook_path(source))
-    if source.stem == "05_prefixes":  # its map is the README's figure
+    if source.stem == "06_prefixes":  # its map is the README's figure
         outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
         png = next(o.data["image/png"] for o in outputs if "image/png" in o.get("data", {}))
         (LESSONS / "kv_map.png").write_bytes(base64.b64decode(png))
@@ -80,10 +80,8 @@ def store(notebook: nbformat.NotebookNode, source: Path) -> None:
 
 def build(
     numbers: Annotated[list[int] | None, typer.Argument(help="Lessons. Default: all.")] = None,
-    dry_run: Annotated[bool, typer.Option(help="Run and check them, but write nothing.")] = False,
 ) -> None:
     """Run each lesson in a fresh kernel, and store it with its output."""
-    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
     for source in SOURCES:
         if numbers and int(source.stem[:2]) not in numbers:
             continue
@@ -91,8 +89,7 @@ def build(
         NotebookClient(notebook, record_timing=False).execute(cwd=LESSONS)
         if faults := faults_in_output(notebook):
             raise SystemExit("\n".join([source.name, *faults]))
-        if not dry_run:
-            store(notebook, source)
+        store(notebook, source)
         print(f"{source.stem}: {time.perf_counter() - started:.0f} s")
 
 

@@ -6,9 +6,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 
-def new_figure(panels: int, **options: Any) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(max(5 * panels, 6.5), 4.2), dpi=110, layout="constrained")
-    row = list(figure.subplots(1, panels, squeeze=False, **options)[0])
+def new_figure(panels: int, stacked: bool = False, **options: Any) -> tuple[Figure, list[Axes]]:
+    size = (6.5, 0.8 + 2 * panels) if stacked else (max(5 * panels, 6.5), 4.2)
+    figure, grid = (
+        Figure(size, dpi=110, layout="constrained"),
+        (panels, 1) if stacked else (1, panels),
+    )
+    row = list(figure.subplots(*grid, squeeze=False, **options).flat)
     for axes in row:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(color="0.92")

@@ -13,6 +13,7 @@ from flax import nnx
 
 import minitransformer as mt
 from minitransformer.bench.plans import Plan
+from minitransformer.course.notebook import Clock as Clock
 from minitransformer.kernels.tuning import ACCELERATOR
 from minitransformer.model.layer_kinds import LayerKind
 
@@ -105,13 +106,6 @@ def assert_equals_cold(engine, prompt, cached_tokens, max_new_tokens=4, **option
     assert_close(reply.logits, cold.logits)
     assert (reply.tokens, reply.text) == (cold.tokens, cold.text)
     return reply
-
-
-class Clock:
-    now = 0.0
-
-    def __call__(self):
-        return self.now
 
 
 def python(*arguments, stdin=b"", timeout=None, **environment):

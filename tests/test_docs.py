@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/*.md")])
-WITH_EXAMPLES = ["usage", "experiments", "serving", "bill", "accelerators"]
+WITH_EXAMPLES = ["usage", "experiments", "serving", "bill", "accelerators", "caches"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_EXAMPLES)])

@@ -83,7 +83,7 @@ r"""
 Each row adds up to 1. The first token has only itself to look at, so it gives itself everything.
 
 The package's attention handles many heads at once, so its arrays have an extra axis for heads, and
-the queries have two, since heads come in groups that share keys (lesson 4). Indexing with `None`
+the queries have two, since heads come in groups that share keys (lesson 2). Indexing with `None`
 adds an axis of length 1. It agrees with our lines.
 """
 
@@ -130,7 +130,7 @@ of the *earlier* tokens move.
 
 # %%
 new_keys, new_values = keys.copy(), values.copy()
-new_keys[-1], new_values[-1] = random.standard_normal((2, head_width))
+new_keys[-1], new_values[-1] = np.random.default_rng(1).standard_normal((2, head_width))
 
 before, after = three_versions(queries, keys), three_versions(queries, new_keys)
 for name in before:
@@ -146,8 +146,9 @@ SmolLM2 is a small trained model, with 30 layers, each of which runs 9 heads sid
 run downloads it (270 MB).
 
 The function below does what the model does with a prompt, but stops in each layer to keep the
-attention weights. `embed` gives each token its first vector. A layer (`block`) has two halves, and
-attention sits between them. Neither half mixes tokens.
+attention weights. `embed` gives each token its first vector. The package calls a layer a `block`,
+and gives it two methods: all that comes before attention, and all that comes after. Neither mixes
+tokens. Lesson 2 opens them up.
 """
 
 # %%
@@ -199,7 +200,8 @@ maps.weights(best, pieces, "Heads learn different habits, all inside the same tr
 r"""
 The third head helps the model to continue a pattern: at the second " red" it looks at " fox". The
 second seems idle, and in a sense it is. Weights must add up to 1, so a head with nothing to find
-needs somewhere to put them, and the first token is the one that every row can see.
+needs somewhere to put them, and the first token is the one that every row can see. It is called an
+*attention sink*, and lesson 11 shows how much depends on it.
 
 ## Appending tokens
 
@@ -256,5 +258,5 @@ section 3.2. Olsson and others,
 [In-context Learning and Induction Heads](https://arxiv.org/abs/2209.11895), on the third habit.
 In the package: [attention.py](../minitransformer/model/attention.py).
 
-Next: [2. Is twice the prompt four times the work?](02_scaling.ipynb) · [All lessons](README.md)
+Next: [2. What is in a transformer?](02_transformer.ipynb) · [All lessons](README.md)
 """

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import minitransformer as mt
+from minitransformer.cli import capstone
 from minitransformer.cli.terminal import notice, print_stream, run_command
 from minitransformer.devices import share_the_gpu
 
@@ -17,6 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(capstone.app, name="capstone")
 
 Model = Annotated[str, typer.Option(help="A Hugging Face id, a folder, or 'tiny' (no download).")]
 Capacity = Annotated[

@@ -1,4 +1,4 @@
-"""One bar per request, for lessons 8 and 9."""
+"""One bar per request, for lessons 9 and 13."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,12 +13,13 @@ ENGINE_KINDS = {"reused": REUSED, "computed": COMPUTED}
 PROVIDER_KINDS = {"read": REUSED, "written": COMPUTED, "plain": REFERENCE}
 
 
-def request_bars(panels: Mapping[str, Sequence[Row]]) -> Picture:
-    """A row's tokens are (reused, computed), or as a provider counts: (read, written, plain)."""
-    figure, row_of_axes = new_figure(len(panels), sharex=True)
-    figure.set_size_inches(
-        min(figure.get_figwidth() + 1, 11), 1.6 + 0.36 * max(map(len, panels.values()))
-    )
+def request_bars(panels: Mapping[str, Sequence[Row]], with_shares: bool = True) -> Picture:
+    """A row's tokens are (reused, computed), or as a provider counts: (read, written, plain).
+
+    A panel's share means something only if its rows are one run of traffic.
+    """
+    figure, row_of_axes = new_figure(len(panels), stacked=True, sharex=True)
+    figure.set_figheight(0.8 + sum(0.8 + 0.26 * len(rows) for rows in panels.values()))
     for axes, (title, rows) in zip(row_of_axes, panels.items(), strict=True):
         tokens = np.array([counts for _, counts in rows])
         kinds = ENGINE_KINDS if tokens.shape[1] == 2 else PROVIDER_KINDS
@@ -32,10 +33,12 @@ def request_bars(panels: Mapping[str, Sequence[Row]]) -> Picture:
                 label=kind,
             )
         axes.set_yticks(range(len(rows)), [name for name, _ in rows], parse_math=False)
-        axes.set(xlabel="prompt tokens", xlim=(0, 1.03 * max(axes.get_xlim()[1], 1)))
         axes.invert_yaxis()
         axes.grid(False, axis="y")
-        axes.set_title(f"{title}:\n{tokens[:, 0].sum() / tokens.sum():.0%} {next(iter(kinds))}")
+        share = f": {tokens[:, 0].sum() / tokens.sum():.0%} {next(iter(kinds))}"
+        axes.set_title(title + share * with_shares)
+    longest = max(sum(counts) for rows in panels.values() for _, counts in rows)
+    axes.set(xlabel="prompt tokens", xlim=(0, 1.03 * longest))
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )

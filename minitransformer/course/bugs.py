@@ -1,7 +1,8 @@
-"""Lesson 7's subjects: one right way to resume a prefill, and four planted bugs."""
+"""Lesson 8's subjects: one right way to resume a prefill, and four planted bugs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,12 @@ from jaxtyping import Array, Float, Int
 from minitransformer.model.array_checks import checked_tokens
 from minitransformer.model.attention import causal_attention
 from minitransformer.model.cache import KVCache
-from minitransformer.model.inference import prefill
+from minitransformer.model.inference import decode, prefill
 from minitransformer.model.transformer import Transformer
 
 MOST_TOKENS = 60
 CAPACITY = 64  # everything is padded to this, so that it compiles once
-Resume = Callable[[Sequence[int], int], Float[Array, "V"]]
+Resume = Callable[..., Any]  # as `resume`, less the model
 
 
 def plain(model: Transformer, tokens: Sequence[int]) -> Float[Array, "V"]:
@@ -41,6 +42,25 @@ def planted(model: Transformer) -> dict[str, Resume]:
     }
 
 
+def first_different_token(
+    model: Transformer, tokens: Sequence[int], resumes: Mapping[str, Resume], count: int = 50
+) -> dict[str, int]:
+    """Where each planted bug's greedy reply parts from the right one: from 1, or 0 for nowhere."""
+    logits, cache = prefill(model, tokens, KVCache.empty(model.config, 2 * CAPACITY))
+    reply = [int(logits.argmax())]
+    while len(reply) < count:
+        logits, cache = decode(model, reply[-1], cache, donate=True)
+        reply.append(int(logits.argmax()))
+    partings = {}
+    for name, wrongly in resumes.items():
+        # Until they part, a bug's reply is the right one. So one pass over that finds where.
+        first, cache = wrongly(tokens, len(tokens) // 2, with_cache=True)
+        later, _ = prefill(model, reply[:-1], cache, all_logits=True)
+        differs = np.vstack([first, later]).argmax(axis=1) != reply
+        partings[name] = int(differs.argmax()) + 1 if differs.any() else 0
+    return partings
+
+
 def _resume_wrongly(
     model: Transformer,
     prefix_model: Transformer,
@@ -50,11 +70,11 @@ def _resume_wrongly(
     restart: bool = False,
     look_ahead: int = 0,
     stale: int = 0,
-) -> Float[Array, "V"]:
-    cache = _prefix_cache(prefix_model, tokens, split)
-    return _suffix_pass(
-        model, _padded(model, tokens), len(tokens), cache, restart, look_ahead, stale
-    )
+    with_cache: bool = False,
+) -> Any:
+    cache, padded = _prefix_cache(prefix_model, tokens, split), _padded(model, tokens)
+    logits, cache = _suffix_pass(model, padded, len(tokens), cache, restart, look_ahead, stale)
+    return (logits, cache) if with_cache else logits
 
 
 @jax.jit
@@ -66,7 +86,8 @@ def _suffix_pass(
     restart: bool,
     look_ahead: int,
     stale: int,
-) -> Float[Array, "V"]:
+) -> tuple[Float[Array, "V"], KVCache]:
+    written: list[tuple[Array, Array]] = []
     slots = jnp.arange(CAPACITY)
     is_new = ((slots >= cache.length) & (slots < count))[:, None]
     positions = jnp.where(restart, slots - cache.length, slots)  # the bug: counting from 0 again
@@ -76,10 +97,15 @@ def _suffix_pass(
     def attend(layer: int, queries: Array, keys: Array, values: Array) -> Array:
         keys = jnp.where(is_new, keys, cache.keys[layer])
         values = jnp.where(is_new, values, cache.values[layer])
+        written.append((keys, values))
         return causal_attention(queries, keys, values, slots + look_ahead, seen_from)  # one ahead
 
     x = model.run_layers(tokens, positions, attend)
-    return model.unembed(x[count - 1][None])[0]
+    room = ((0, 0), (0, CAPACITY), (0, 0))  # for a reply
+    keys, values = (
+        tuple(jnp.pad(each, room) for each in kind) for kind in zip(*written, strict=True)
+    )
+    return model.unembed(x[count - 1][None])[0], KVCache(keys, values, jnp.int32(count))
 
 
 def _prefix_cache(model: Transformer, tokens: Sequence[int], split: int) -> KVCache:

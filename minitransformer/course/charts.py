@@ -1,4 +1,4 @@
-"""Figures of time and error, for lessons 2, 3, 4, 6 and 7. Titles state what the run found."""
+"""Figures of time and error, for lessons 3, 4, 5, 7 and 8. Titles state what the run found."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
@@ -16,6 +16,7 @@ from minitransformer.bench.results import Measurement, SuiteResult
 from minitransformer.bench.scaling import growth, size_of
 from minitransformer.bench.timing import Timing
 from minitransformer.colours import ATTENTION, COMPUTED, REFERENCE, REUSED, WHOLE_MODEL
+from minitransformer.course.experiments import HITS_SUITE, SCALING_SUITE
 from minitransformer.course.notebook import Picture, recorded
 from minitransformer.model import costs
 from minitransformer.model.config import Config
@@ -113,8 +114,9 @@ def two_limits(
 ) -> Picture:
     figure, (axes,) = new_figure(1)
     sizes = list(timings)
-    memory = [1000 * costs.step_bytes(config, size) / bandwidth for size in sizes]
-    arithmetic = [1000 * costs.step_flops(config, size) / rate for size in sizes]
+    weights = config.num_layers * costs.layer_weights(config)
+    memory = [1000 * 4 * weights / bandwidth] * len(sizes)
+    arithmetic = [1000 * 2 * size * weights / rate for size in sizes]
     measured = [1000 * timings[size].median for size in sizes]
     axes.plot(sizes, measured, "o-", color=WHOLE_MODEL, label="measured")
     axes.plot(sizes, memory, "--", color=REFERENCE, label="memory's limit: bytes / bandwidth")
@@ -130,7 +132,7 @@ def hit_against_cold(points: list[Measurement]) -> Picture:
     own = SuiteResult(points)
     figure = prefix_figure(own)
     for axes, suffix in zip(figure.axes, sorted({p.new for p in own.series("hit")}), strict=True):
-        for marker, (device, suite) in zip(cycle(_RECORDED_MARKERS), recorded("lesson_6").items()):
+        for marker, (device, suite) in zip(cycle(_RECORDED_MARKERS), recorded(HITS_SUITE).items()):
             pairs = zip(suite.series("cold"), suite.series("hit"), strict=True)
             rows = [
                 (h.cached, c.timing.median, h.timing.median) for c, h in pairs if h.new == suffix
@@ -231,7 +233,7 @@ def _draw_series(axes: Axes, points: Sequence[Measurement], colour: str) -> floa
     flops = np.array([p.flops for p in points], float)
     label = f"FLOPs, scaled (slope {growth(points, flops.tolist()):.2f})"
     axes.plot(sizes, 1000 * seconds[-1] * flops / flops[-1], ":", color="black", label=label)
-    for marker, (device, suite) in zip(cycle(_RECORDED_MARKERS), recorded("lesson_2").items()):
+    for marker, (device, suite) in zip(cycle(_RECORDED_MARKERS), recorded(SCALING_SUITE).items()):
         if points[0].series == "attention_d" and not suite.series("attention_head_width"):
             continue  # such a record widened the heads in this series, where we add more
         theirs = [(size_of(p), 1000 * p.timing.median) for p in suite.series(points[0].series)]

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from minitransformer.course import model_exercises, serving_exercises, solutions
+from minitransformer.course import model_exercises, open_exercises, serving_exercises, solutions
 from minitransformer.course.hints import Attempt, Mistake
 
 # An exercise has a solution, and a specification of the same name.
 EXERCISES: dict[str, Callable[[Attempt], None]] = {
-    name: getattr(model_exercises, name, None) or getattr(serving_exercises, name)
+    name: (vars(model_exercises) | vars(serving_exercises) | vars(open_exercises))[name]
     for name, _ in inspect.getmembers(solutions, inspect.isfunction)
 }
 

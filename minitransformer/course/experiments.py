@@ -1,5 +1,6 @@
-"""The timed experiments of lessons 2 and 6. `python -m benchmarks.record` runs them too."""
+"""The lessons' timed experiments. `python -m benchmarks.record` runs those of 3 and 7 too."""
 
+import time
 from functools import partial
 
 import jax
@@ -8,7 +9,7 @@ from minitransformer.bench import scaling
 from minitransformer.bench.plans import Plan
 from minitransformer.bench.prefix import hit_against_cold
 from minitransformer.bench.results import Measurement, SuiteResult
-from minitransformer.bench.timing import Timer
+from minitransformer.bench.timing import Seconds, Timer
 from minitransformer.bench.workloads import (
     bench_engine,
     random_model,
@@ -17,6 +18,9 @@ from minitransformer.bench.workloads import (
 )
 from minitransformer.engine.engine import Engine
 from minitransformer.model.transformer import Transformer
+
+# The names under which results are stored. They are part of that format, and so never change.
+SCALING_SUITE, HITS_SUITE = "lesson_2", "lesson_6"
 
 
 def lesson_plan() -> Plan:
@@ -46,13 +50,25 @@ def decode_after_hit_and_cold(engine: Engine, length: int, timer: Timer) -> list
     return [step_measurement(name, engine.model.config, length, 1, timings[name]) for name in cases]
 
 
-def lesson_2(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
+def batch_step(engine: Engine, size: int, steps: int = 24) -> Seconds:
+    """A decode step of so many short sequences: long replies' time, less short ones'."""
+
+    def seconds(reply: int) -> float:
+        started = time.perf_counter()
+        engine.generate_many([[number] for number in range(size)], reply, use_cache=False)
+        return time.perf_counter() - started
+
+    # Sequences join one at a time, so the batch is full only once there has been a step for each.
+    return Seconds((seconds(size + 1 + steps) - seconds(size + 1)) / steps)
+
+
+def scaling_lesson(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
     """As a suite. It uses the lesson's model and sizes, not those passed in."""
     plan = lesson_plan()
     return scaling.run(random_model(plan.config), plan, timer)
 
 
-def lesson_6(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
+def hits_lesson(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
     """As a suite. It uses the lesson's model and sizes, not those passed in."""
     plan = lesson_plan()
     engine = bench_engine(random_model(plan.config), plan.capacity)

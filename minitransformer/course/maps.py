@@ -1,4 +1,4 @@
-"""Figures that are grids: attention weights (lesson 1) and changed KV (lesson 5)."""
+"""Figures that are grids: attention weights (lesson 1) and changed KV (lesson 6)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.patches import Patch
 
+from minitransformer.checkpoints.tokenizer import Tokenizer
 from minitransformer.colours import COMPUTED, REUSED
 from minitransformer.course.notebook import Picture
 from minitransformer.plotting import new_figure
@@ -54,7 +55,8 @@ def appended(
 
 
 def changed_kv(change: Float[np.ndarray, "layers T"], words: Sequence[str]) -> Picture:
-    """`change` is each entry's difference relative to its size."""
+    """`change` is each entry's difference relative to its size. Further words are wholly new."""
+    change = np.pad(change, ((0, 0), (0, len(words) - change.shape[1])), constant_values=1)
     figure = Figure(figsize=(10, 5), layout="constrained")
     axes = figure.subplots()
     colours = LinearSegmentedColormap.from_list("", ["#FDF0D0", COMPUTED, "#7A4A00"])
@@ -72,9 +74,11 @@ def changed_kv(change: Float[np.ndarray, "layers T"], words: Sequence[str]) -> P
         handles=_patches("unchanged", "changed"), loc="outside lower center", ncols=2, frameon=False
     )
     differs = (change >= UNCHANGED).any(axis=0)
-    kept = int(differs.argmax()) if differs.any() else len(words)
+    kept = int(differs.argmax()) if differs.any() else len(words) - 1  # the last is always run
     axes.set(xlabel="position (token)", ylabel="layer")
-    axes.set_title(f"The edit changes the KV of {differs.sum()} tokens; {kept} can be reused")
+    axes.set_title(
+        f"Of {len(words)} tokens, {differs.sum()} have new KV, and {kept} need not be run"
+    )
     return Picture(figure, "A map of which keys and values an edit changes, by layer and position")
 
 
@@ -89,11 +93,17 @@ def _label_table(axes: Axes, words: Sequence[str]) -> None:
         axes.axvline(edge, color="white", linewidth=1)
 
 
+def pieces(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
+    """Each token's text, or its id if it is only a part of a character."""
+    spelt = [tokenizer.spell([token]) for token in tokens]
+    return [f"[{n}]" if "\ufffd" in text else text for n, text in zip(tokens, spelt, strict=True)]
+
+
 def _labels(words: Sequence[str]) -> list[str]:
-    """A token that the font cannot draw, such as part of a character, shows as an ellipsis."""
-    drawable = set(get_font(findfont(FontProperties())).get_charmap()) - {ord("\ufffd")}
-    spelt = (repr(word)[1:-1][:16] for word in words)
-    return ["".join(c if ord(c) in drawable else "…" for c in word) for word in spelt]
+    """A character that the font cannot draw shows as its number in Unicode."""
+    drawable = get_font(findfont(FontProperties())).get_charmap()
+    spelt = (repr(word)[1:-1] for word in words)
+    return ["".join(c if ord(c) in drawable else f"U+{ord(c):X}" for c in w)[:16] for w in spelt]
 
 
 def _patches(reused: str, computed: str) -> list[Patch]:

@@ -1,4 +1,4 @@
-"""Figures of the bill, for lesson 10."""
+"""Figures of the bill, for lesson 14."""
 
 from collections.abc import Sequence
 
@@ -75,5 +75,10 @@ def bill(model: str, prefix: int, fresh: int, output: int, minutes: float, gaps:
     axes.margins(x=0.15)
     axes.grid(False, axis="y")
     axes.set(xlabel=f"dollars for {pattern.requests:,} requests to {model}")
-    axes.set_title(f"The cheapest is {found.cheapest.name}")
+    title = f"The cheapest is {found.cheapest.name}"
+    if not found.cacheable:
+        title = f"Nothing is cached: the prefix is under\nthe minimum of {found.rules.minimum:,}"
+    elif gaps == "bursts":
+        title += f",\nfor {pattern.burst} requests in a row every {minutes:g} minutes"
+    axes.set_title(title)
     return Picture(figure, "The bill under each way of caching")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from huggingface_hub.utils import disable_progress_bars, logging
 from matplotlib.figure import Figure
 
 import minitransformer
@@ -21,6 +22,8 @@ RESULTS = Path(minitransformer.__file__).parent.parent / "benchmarks" / "results
 
 def start() -> None:
     share_the_gpu()  # with the other lessons that are open
+    disable_progress_bars()  # a saved notebook would show an error in place of each
+    logging.set_verbosity_error()  # or it asks for an account, which these downloads do not need
     environment = describe_environment()
     print(
         f"Running on {device_name(environment)} ({environment['backend']}), JAX {jax.__version__}"
@@ -31,6 +34,16 @@ def recorded(suite: str) -> dict[str, SuiteResult]:
     """That suite's result on each recorded device. They come with a checkout, not a wheel."""
     results = [read_result(path) for path in sorted(RESULTS.glob("*/result.json"))]
     return {device_name(r.environment): r.suites[suite] for r in results if suite in r.suites}
+
+
+@dataclass
+class Clock:
+    """A clock that stands still until you set it."""
+
+    now: float = 0
+
+    def __call__(self) -> float:
+        return self.now
 
 
 @dataclass(frozen=True)

@@ -1,119 +1,132 @@
-"""The exercises of lessons 8 to 10: slow specifications, and the common mistakes."""
+"""The exercises on serving and the bill, lessons 9 to 14: the cases, and the common mistakes."""
 
-import json
 import random
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import product
+from typing import Any
 
-import numpy as np
+from minitransformer.course import solutions
+from minitransformer.course.hints import Exercise
 
-from minitransformer import survey
-from minitransformer.course.hints import Attempt, Mistake, expect
-from minitransformer.store.block_hash import BlockHashIndex
-from minitransformer.traffic.explain.log import parse_log
-from minitransformer.traffic.explain.report import explain
-
-Table = list[tuple[int, ...]]
+Cases = Iterator[tuple[Any, ...]]
 
 
-def _block_traffic() -> Iterator[tuple[Table, list[int], int, int, Table]]:
-    """The package's index at work: its table, a prompt, block size, capacity, the table after."""
-    draw = random.Random(0)
+def block_traffic() -> Cases:
+    """A table, a prompt, the block size and the capacity, as a store fills."""
+    draw, cases = random.Random(0), []
     for size, capacity in [(2, 9), (2, 3), (3, 4), (1, 2)]:
-        index = BlockHashIndex(size)
-        table: Table = []
-        for now in range(60):
+        table: list[tuple[int, ...]] = []
+        for _ in range(60):
             tokens = draw.choices((7, 8), (3, 1), k=draw.randint(1, 9))
-            start, end, _ = index.make_room(tokens, size * capacity, now)
-            index.insert(tokens[:end], [0] * (end - start), now)
-            prefix_at: dict[int, tuple[int, ...]] = {-1: ()}
-            ages = []
-            for run in index.runs():
-                prefix_at[run.depth] = prefix_at[run.depth - 1] + run.tokens
-                ages.append((run.last_used, -run.depth, prefix_at[run.depth]))
-            before, table = table, [name for _, _, name in sorted(ages)]
-            yield before, tokens, size, capacity, table
+            cases.append((table, tokens, size, capacity))
+            table = solutions.insert(table, tokens, size, capacity)
+    return iter(sorted(cases, key=lambda case: len(str(case))))
 
 
-def match(attempt: Attempt) -> None:
-    for table, tokens, size, _, _ in _block_traffic():
-        right = max((len(name) for name in table if list(name) == tokens[: len(name)]), default=0)
-        result, case = attempt(list(table), list(tokens), size), f"{tokens} in the table {table}"
-        known = {"Return a number of tokens, not of blocks.": right // size}
-        blocks = [tuple(tokens[end - size : end]) for end in range(size, len(tokens) + 1, size)]
-        unchained = size * len(list(takewhile(table.__contains__, blocks)))
-        known["A block's name is its whole prefix, not just its own tokens."] = unchained
-        known[f"For {case}: a prompt's last block counts too, if it is full."] = right - size
-        if isinstance(result, int) and result > len(tokens):
-            raise Mistake(f"For {case}: that is more than the prompt. Stop at its last full block.")
-        expect(result, right, case, known)
+def _batches() -> Cases:
+    draw = random.Random(0)
+    for count, longest, size, _ in product((1, 2, 4), (3, 9), (2, 3), range(8)):
+        yield [draw.choices((7, 8), (3, 1), k=draw.randint(1, longest)) for _ in range(count)], size
 
 
-def insert(attempt: Attempt) -> None:
-    for table, tokens, size, capacity, right in _block_traffic():
-        result = attempt(list(table), list(tokens), size, capacity)
-        if not isinstance(result, list) or not all(isinstance(name, tuple) for name in result):
-            raise Mistake("Return the new table: a list of tuples.")
-        if result == right:
-            continue
-        own = [name for name in result if list(name) == tokens[: len(name)]]
-        hints = {
-            "Only full blocks are stored.": any(len(name) % size for name in result),
-            "A block that was stored already is moved, not added again.": len(set(result))
-            < len(result),
-            "Drop names from the front until `capacity` are left.": len(result) > capacity,
-            "The tail must go before the head: put the longest name first.": own
-            != sorted(own, key=len, reverse=True),
-            "Blocks that were stored already have just been used: move them too.": set(result)
-            == set(right),
-        }
-        hint = next((hint for hint, applies in hints.items() if applies), "")
-        raise Mistake(
-            f"{hint} For {tokens} in blocks of {size}, a capacity of {capacity} and the table "
-            f"{table}, expected {right} and got {result}.".strip()
-        )
+def _checkpoints() -> Cases:
+    for length, checkpoints in product(range(1, 10), ([], [4], [2, 4, 8], [6, 3])):
+        yield from ((checkpoints, shared, length) for shared in range(length + 1))
 
 
-def build_request(attempt: Attempt) -> None:
-    """Sixty members, eight minutes apart. The hint is what `explain` finds."""
-    draw, log = random.Random(0), []
-    for number in range(60):
-        answers = dict(draw.choice(list(survey.ANSWERS.values())), Email=f"{number}@example.org")
-        time = f"{9 + 8 * number // 60}:{8 * number % 60:02}"
-        request = attempt(dict(answers), time, draw.sample(survey.TOOLS, len(survey.TOOLS)))
-        if not isinstance(request, dict):
-            raise Mistake("Return the request, as a dict.")
-        sent = json.dumps(request)
-        for name, texts in {
-            "the tools": [tool["description"] for tool in survey.TOOLS],
-            "the handbook": [survey.HANDBOOK],
-            "the questions": survey.QUESTIONS,
-            "the answers": answers.values(),
-            "the time": [time],
-        }.items():
-            if not all(json.dumps(text)[1:-1] in sent for text in texts):
-                raise Mistake(f"The model must still be given {name}.")
-        log.append({"timestamp": 480 * number, "request": request})
-    report = explain(parse_log(json.dumps(log)))
-    if report.read_share < 0.9:
-        hints = [
-            f"{each.cause}{f' at {each.place.path}' if each.place else ''}: {each.fix}"
-            for each in report.findings
-        ]
-        raise Mistake("\n".join([f"{report.read_share:.0%} of the tokens are read.", *hints]))
-
-
-def break_even_hit_rate(attempt: Attempt) -> None:
-    for write, read in [(1.25, 0.1), (2, 0.1), (1.25, 0.025), (1, 0.5)]:
-        # The cost falls as the hit rate rises, so count the rates at which it is still over 1.
-        rates = np.linspace(0, 1, 100_001)
-        right = round(float((rates * read + (1 - rates) * write > 1).mean()), 5)
-        known = {
-            "That is the share of misses. Return the share of hits.": 1 - right,
-            "That is reads per write. A hit rate is reads per request.": (write - 1) / (1 - read),
-            "A hit is not free: it costs `read`.": (write - 1) / write,
-            "Return a share from 0 to 1, not a percentage.": 100 * (write - 1) / (write - read),
-            "A miss pays `write` in place of the plain price, not on top.": write
-            / (write + 1 - read),
-        }
-        expect(attempt(write, read), right, f"write={write} and read={read}", known)
+match = Exercise(
+    solutions.match,
+    lambda: (case[:3] for case in block_traffic()),
+    {
+        "Return a number of tokens, not of blocks.": (
+            "return length",
+            "return length // block_size",
+        ),
+        "A block's name is its whole prefix, not just its own tokens.": (
+            "[: length",
+            "[length : length",
+        ),
+        "A prompt's last block counts too, if it is full.": ("<= len", "< len"),
+    },
+)
+insert = Exercise(
+    solutions.insert,
+    block_traffic,
+    {
+        "A prompt's end must be evicted before its start: put its longest name first.": (
+            "[::-1]",
+            "",
+        ),
+        "Drop names from the front until `capacity` are left.": ("[-capacity:]", ""),
+        "That drops the most recently used. Drop from the front.": ("[-capacity:]", "[:capacity]"),
+        "A block that was stored already is moved, not added again.": (" if name not in names", ""),
+        "Blocks that were stored already have just been used: move them too.": (
+            "others + names[::-1]",
+            "table + [name for name in names[::-1] if name not in table]",
+        ),
+        "Only full blocks are stored.": ("len(tokens) + 1", "len(tokens) + block_size"),
+        "A prompt's last block is stored too, if it is full.": ("len(tokens) + 1", "len(tokens)"),
+    },
+    may_change_arguments=True,
+)
+pages_needed = Exercise(
+    solutions.pages_needed,
+    _batches,
+    {
+        "That shares nothing. Count a full page once, however many hold it.": (
+            "len(set(full))",
+            "len(full)",
+        ),
+        "A page that is part full still takes a whole page.": (" + part_full", ""),
+        "A page can be shared only if all that comes before it is the same too.": (
+            "[:end]",
+            "[end - page_size : end]",
+        ),
+        "A page that is part full cannot be shared: each sequence will write its own next token.": (
+            "for prompt in prompts)",
+            "for prompt in set(map(tuple, prompts)))",
+        ),
+    },
+)
+slots_to_keep = Exercise(
+    solutions.slots_to_keep,
+    lambda: product(range(12), (0, 1, 4), (1, 3, 5)),
+    {
+        "In a short cache, sinks and window overlap. List each slot once, and none below 0.": (
+            "[slot for slot in range(length) if slot < sinks or slot >= length - window]",
+            "[*range(sinks), *range(length - window, length)]",
+        ),
+        "That is the window alone. Keep the sinks too.": ("slot < sinks or ", ""),
+        "That window is one slot too short.": (">= length", "> length"),
+    },
+)
+resume_point = Exercise(
+    solutions.resume_point,
+    _checkpoints,
+    {
+        "A checkpoint at exactly `shared` tokens can be used.": ("min(shared,", "min(shared - 1,"),
+        "The prompt's last token must be run, to get its logits.": ("length - 1", "length"),
+        "With no checkpoint to use, start from 0.": (", default=0", ""),
+        "A state cannot be cut back to any token. Only a checkpoint will do.": (
+            "return max(",
+            "return most\n    max(",
+        ),
+    },
+)
+break_even_hit_rate = Exercise(
+    solutions.break_even_hit_rate,
+    lambda: [(1.25, 0.1), (2, 0.1), (1.25, 0.025), (1, 0.5)],
+    {
+        "That is the share of misses. Return the share of hits.": ("(write - 1) /", "(1 - read) /"),
+        "That is reads per write. A hit rate is reads per request.": (
+            "(write - read)",
+            "(1 - read)",
+        ),
+        "A hit is not free: it costs `read`.": ("(write - read)", "write"),
+        "Return a share from 0 to 1, not a percentage.": ("return ", "return 100 * "),
+        "A miss pays `write` in place of the plain price, not on top.": (
+            "(write - 1) / (write - read)",
+            "write / (write + 1 - read)",
+        ),
+    },
+)

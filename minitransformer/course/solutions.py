@@ -21,6 +21,15 @@ def causal_attention(
     return weights / weights.sum(axis=1, keepdims=True) @ values
 
 
+def count_weights(config: mt.Config) -> int:
+    heads = 2 * config.num_heads + 2 * config.num_kv_heads  # query and output; key and value
+    matrices = config.width * (heads * config.head_width + 3 * config.mlp_width)
+    norms = 2 * config.width
+    tables = 1 if config.tied_embeddings else 2
+    ends = (tables * config.vocab_size + 1) * config.width  # with the final norm
+    return config.num_layers * (matrices + norms) + ends
+
+
 def flops(n: int, d: int, weights: int) -> int:
     pairs = n * (n + 1) // 2
     return 2 * n * weights + 4 * d * pairs
@@ -83,7 +92,26 @@ def insert(
 ) -> list[tuple[int, ...]]:
     names = [tuple(tokens[:end]) for end in range(block_size, len(tokens) + 1, block_size)]
     others = [name for name in table if name not in names]
-    return (others + names[::-1])[-capacity:]  # the head goes last, so it is evicted last
+    return (others + names[::-1])[-capacity:]  # the start goes last, so it is evicted last
+
+
+def pages_needed(prompts: list[list[int]], page_size: int) -> int:
+    full = [  # a page is known by the whole prefix that it ends
+        tuple(prompt[:end])
+        for prompt in prompts
+        for end in range(page_size, len(prompt) + 1, page_size)
+    ]
+    part_full = sum(len(prompt) % page_size > 0 for prompt in prompts)
+    return len(set(full)) + part_full
+
+
+def slots_to_keep(length: int, sinks: int, window: int) -> list[int]:
+    return [slot for slot in range(length) if slot < sinks or slot >= length - window]
+
+
+def resume_point(checkpoints: list[int], shared: int, length: int) -> int:
+    most = min(shared, length - 1)
+    return max((checkpoint for checkpoint in checkpoints if checkpoint <= most), default=0)
 
 
 def build_request(answers: dict[str, str], time: str, tools: list[Json]) -> Json:

@@ -19,9 +19,9 @@ Tokens = Sequence[int] | Int[np.ndarray, "T"] | Int[Array, "T"]
 
 
 class Block(nnx.Module):
-    """One layer, in two halves. Attention goes between them.
+    """One layer, as what comes before attention and what comes after it.
 
-    Neither half lets one token affect another. Only attention does, and all that it needs of
+    Neither part lets one token affect another. Only attention does, and all that it needs of
     earlier tokens is their keys and values: that is why a KV cache is enough.
     """
 

@@ -55,6 +55,8 @@ class Disk:
 
     def __init__(self, directory: str | Path, max_bytes: int, ttl: float | None) -> None:
         self.max_bytes, self.ttl = max_bytes, ttl
+        self.bytes = self._uncounted = 0  # all the files'; what we have added since counting them
+        self._tidied = 0.0
         self._tokens_in: dict[Path, list[int]] = {}  # a name fixes them, so they are read once
         try:
             self.folder = Path(directory).expanduser().absolute() / FOLDER

@@ -59,9 +59,17 @@ class StoreDrawing:
         return lines
 
     def _text(self, run: Run) -> str:
-        text, half = self.spell(run.tokens), MOST_CHARACTERS // 2
-        if "\ufffd" in text:  # it starts or ends within a character, so show its first id too
-            text = f"[{run.tokens[0]}] {text}"
+        tokens, half = run.tokens, MOST_CHARACTERS // 2
+        # A run may start or end within a character, whose few pieces are then shown as ids.
+        start, end = 0, len(tokens)
+        while start < min(end, 3) and self.spell(tokens[start:][:8]).startswith("\ufffd"):
+            start += 1
+        while end > max(start, len(tokens) - 3) and self.spell(tokens[start:end][-8:]).endswith(
+            "\ufffd"
+        ):
+            end -= 1
+        before, after = ("".join(f"[{n}]" for n in ids) for ids in (tokens[:start], tokens[end:]))
+        text = before + self.spell(tokens[start:end]) + after
         # repr spells out control characters, so that a prompt cannot command the terminal.
         return repr(text if len(text) <= MOST_CHARACTERS else f"{text[:half]} … {text[-half:]}")
 

@@ -1,67 +1,52 @@
-"""Each solution passes, the stub is not attempted, and each common mistake gets its own hint."""
+"""Solutions are right, wrong answers never pass, and a hint names only a mistake that was made."""
 
 import inspect
 
+import jax
+import numpy as np
 import pytest
 
-from minitransformer.course import solutions
+import minitransformer as mt
+from minitransformer.course import serving_exercises, solutions
 from minitransformer.course.checking import EXERCISES, check, solution
+from minitransformer.course.hints import Exercise
+from tests import oracle
+from tests.helpers import assert_close, small_engine, small_model
 
-MASK = "np.where(np.tri(len(queries), dtype=bool), scores, -np.inf)"
+BY_CASES = {name: each for name, each in EXERCISES.items() if isinstance(each, Exercise)}
 COMPARE = "np.abs(resume(tokens, split) - plain(tokens)).max() < 1e-4"
-# A mistake is the solution with one piece of its text replaced.
-MISTAKES = [
-    ("causal_attention", MASK, "scores", "add the mask"),
-    ("causal_attention", MASK, "scores * np.tri(len(queries))", "multiplied by 0"),
-    ("causal_attention", "dtype=bool)", "dtype=bool).T", "upside down"),
-    ("causal_attention", "dtype=bool)", "k=-1, dtype=bool)", "also sees itself"),
-    ("causal_attention", "scores, -np.inf", "-np.inf, scores", "all masked"),
-    ("causal_attention", " / np.sqrt(queries.shape[1])", "", "square root"),
-    ("causal_attention", "axis=1", "axis=0", "down the columns"),
-    ("causal_attention", " - scores.max(axis=1, keepdims=True)", "", "Subtract the top score"),
-    ("causal_attention", " @ values", "", "expected shape"),
+# The solution with one piece of its text replaced, and a part of what it must be told.
+EDITS = [
     ("causal_attention", "return ", "", "returned None"),
-    ("causal_attention", "keys.T", "keys", "raised ValueError"),
-    ("flops", "n * (n + 1) // 2", "n * n", "all n² pairs"),
-    ("flops", "n * (n + 1) // 2", "n * n / 2", "Nearly"),
-    ("flops", "n + 1", "n - 1", "diagonal"),
-    ("flops", "4 * d", "2 * d", "used twice"),
-    ("flops", "2 * n * weights", "n * weights", "two FLOPs"),
-    ("flops", "2 * n * weights + ", "", "attention alone"),
-    ("crossover", "weights / d - 1", "weights / d / 2", "causal count"),
-    ("crossover", " - 1", "", "Within one token"),
-    ("decode_step", " / np.sqrt(len(query))", "", "square root"),
-    ("decode_step", "@ values, keys, values", "@ values", "three things"),
-    ("decode_step", "[keys, key]", "[key, keys]", "last row"),
-    ("decode_step", "scores.max())", "scores.max()); weights[-1] = 0", "must see itself"),
-    ("kv_bytes", "num_kv_heads", "num_heads", "use num_kv_heads"),
-    ("kv_bytes", "num_kv_heads * config.head_width", "width", "model's width"),
-    ("kv_bytes", "= 2 * ", "= ", "a key and a value"),
-    ("kv_bytes", "config.num_layers * ", "", "Every layer"),
-    ("kv_bytes", "else 2", "else 4", "bfloat16 takes 2"),
-    ("reusable_length", "len(prompt) - 1", "len(prompt)", "last token must be run"),
-    ("reusable_length", "return length", "return max(length - 1, 0)", "only if the whole"),
+    ("causal_attention", "keys.T", "keys", "should give"),
+    ("causal_attention", "return ", "return np.nan * ", "should give"),
     (
-        "reusable_length",
-        "return length",
-        "return sum(map(int.__eq__, stored, prompt[:-1]))",
-        "first difference",
+        "causal_attention",
+        "scores = queries @",
+        "queries *= 2; scores = queries / 2 @",
+        "changed one",
     ),
-    ("resume_prefill", "cache.truncated(split)", "cache", "cut it back"),
-    ("resume_prefill", "min(shared, len(tokens) - 1)", "shared", "must still be run"),
-    ("resume_prefill", "min(shared, len(tokens) - 1)", "0", "whole prompt again"),
-    ("resume_prefill", "min(shared, len(tokens) - 1)", "max(shared - 1, 0)", "only if the whole"),
-    ("resume_prefill", "tokens[split:]", "tokens", "only the rest"),
-    ("resume_prefill", "(split))", "(split), donate=True)", "Do not donate"),
-    ("match", "return length", "return length // block_size", "not of blocks"),
-    ("match", "tokens[: length", "tokens[length : length", "whole prefix"),
-    ("match", "<= len(tokens)", "< len(tokens)", "last block counts too"),
-    ("match", "length + block_size <= len(tokens)", "length < 12", "more than the prompt"),
-    ("insert", "names[::-1]", "names", "longest name first"),
-    ("insert", "[-capacity:]", "", "Drop names"),
-    ("insert", " if name not in names", "", "not added again"),
-    ("insert", "len(tokens) + 1", "len(tokens) + block_size", "Only full blocks"),
-    ("insert", "return ", "", "Return the new table"),
+    ("count_weights", "+ ends", "", "count_weights(mt.Config(num_layers=1, tied_embeddings=True))"),
+    ("flops", "4 * d", "3 * d", "flops(1, 4, 100)\nshould give 216\nbut it gave 212"),
+    ("crossover", "- 1", "+ 1", "should give"),
+    ("decode_step", "scores.max())", "scores.max()); weights[-1] = 0", "should give"),
+    ("kv_bytes", '(4 if config.dtype == "float32" else 2)', "2", "A float32 takes 4"),
+    ("kv_bytes", "= 2 * config.num_layers * ", "= ", "should give"),
+    ("reusable_length", "return length", "return 0", "reusable_length([7], [7, 7])"),
+    ("reusable_length", "len(stored), ", "99, ", "raised IndexError"),
+    ("resume_prefill", "min(shared, len(tokens) - 1)", "shared // 2", "swapped for 7s"),
+    ("match", "return length", "table.clear(); return length", "changed one"),
+    ("match", "length + block_size <= len(tokens)", "length < 12", "should give"),
+    ("match", "return length", "return min(length, block_size)", "should give"),
+    ("match", "return length", "return str(length)", "should give"),
+    ("insert", "return ", "return table or ", "should give"),
+    ("insert", "others + names[::-1]", "names[::-1] + others", "should give"),
+    ("insert", "[-capacity:]", "[-capacity - 1 :]", "should give"),
+    ("insert", "tuple(tokens[:end])", "tokens[:end]", "should give"),
+    ("pages_needed", "len(prompt) + 1", "len(prompt)", "should give"),
+    ("slots_to_keep", "range(length)", "range(length)[::-1]", "should give"),
+    ("resume_point", "return max(", "return min(", "should give"),
+    ("break_even_hit_rate", "(write - 1) / (write - read)", "0.2174", "should give"),
     ("build_request", 'marker="1h"', 'marker="5m"', "expired"),
     ("build_request", 'marker="1h"', "marker=None", "no_marker"),
     ("build_request", "fixed_first", "filled_in", "stranded_static_text"),
@@ -72,11 +57,12 @@ MISTAKES = [
         "changed_prefix at system",
     ),
     ("build_request", ", clock]", "]", "given the time"),
-    ("break_even_hit_rate", "(write - 1) /", "(1 - read) /", "share of misses"),
-    ("break_even_hit_rate", "(write - read)", "(1 - read)", "reads per write"),
-    ("break_even_hit_rate", "(write - read)", "write", "not free"),
-    ("break_even_hit_rate", "return ", "return 100 * ", "not a percentage"),
-    ("test_resume", "< 1e-4", "== 0", "rejects correct code"),
+    ("build_request", ", clock]}],", ']}], "metadata": {"user_id": time},', "given the time"),
+    ("build_request", '"max_tokens": 100,', "", "refused: missing .*max_tokens"),
+    ("build_request", '"max_tokens"', '"time": time, "max_tokens"', "refused: .*'time'"),
+    ("build_request", "survey.HANDBOOK", "survey.HANDBOOK * 20", "raises the bill"),
+    ("test_resume", "< 1e-4", "== 0", "round differently"),
+    ("test_resume", "< 1e-4", "> 1", "It must pass on that"),
     ("test_resume", "assert ", "", "`assert` that all"),
     ("test_resume", "range(len(tokens))", "[19]", "mask bug. The last token has no future"),
     ("test_resume", "range(len(tokens))", "[0]", "position bug. It cannot show"),
@@ -84,7 +70,7 @@ MISTAKES = [
         "test_resume",
         COMPARE,
         "resume(tokens, split).argmax() == plain(tokens).argmax()",
-        "all of them are within 1e-4",
+        "within 1e-4",
     ),
 ]
 
@@ -95,23 +81,70 @@ def test_solution_passes_and_stub_is_not_attempted(name, capsys):
         raise NotImplementedError
 
     stub.__name__ = name
-    assert check(getattr(solutions, name)).outcome == "passed"
     assert check(stub).outcome == "not attempted"
     solution(stub)
-    # What is printed must run as it is in a lesson, which has imported only these two.
+    # What is printed must run as it is in a lesson, which has imported only these.
     pasted = {"survey": solutions.survey, "np": solutions.np, "mt": solutions.mt}
     exec(capsys.readouterr().out, pasted)
     assert check(pasted[name]).outcome == "passed"
 
 
-@pytest.mark.parametrize(("name", "right", "wrong", "hint"), MISTAKES)
-def test_mistake_gets_its_hint(name, right, wrong, hint):
+@pytest.mark.parametrize("name", BY_CASES)
+def test_each_known_mistake_fails_with_its_own_hint_and_no_other(name):
+    for hint in BY_CASES[name].mistakes:
+        verdict = check(BY_CASES[name].mistaken(hint))
+        assert (verdict.outcome, verdict.hint) == ("not yet", hint)
+
+
+@pytest.mark.parametrize(("name", "right", "wrong", "told"), EDITS, ids=range(len(EDITS)))
+def test_other_wrong_answers(name, right, wrong, told):
     source, namespace = inspect.getsource(getattr(solutions, name)), dict(vars(solutions))
     assert right in source
     exec(source.replace(right, wrong), namespace)
     verdict = check(namespace[name])
     assert verdict.outcome == "not yet"
-    assert hint in verdict.hint
+    assert all(part in verdict.hint for part in told.split(".*"))
+
+
+def test_an_answer_in_another_style_passes_or_gets_its_hint():
+    def causal_attention(queries, keys, values):
+        scores = queries @ keys.T / np.sqrt(head_width or keys.shape[1])
+        return [jax.nn.softmax(row[: n + 1]) @ values[: n + 1] for n, row in enumerate(scores)]
+
+    head_width = None
+    assert check(causal_attention).outcome == "passed"
+    head_width = 16  # as the lesson's own variable is
+    assert "root of 16" in check(causal_attention).hint
+
+
+def test_the_solutions_agree_with_the_package():
+    queries, keys, values = np.random.default_rng(0).normal(size=(3, 6, 4))
+    expected = oracle.attend(queries, keys, values, mt.Config().kind_of(0))
+    assert_close(solutions.causal_attention(queries, keys, values), expected)
+    output, *_ = solutions.decode_step(queries[5], keys[5], values[5], keys[:5], values[:5])
+    assert_close(output, expected[5])
+    for model in (small_model(), small_model(tied_embeddings=True, dtype="bfloat16", head_width=6)):
+        assert solutions.count_weights(model.config) == sum(w.size for w in jax.tree.leaves(model))
+        assert solutions.kv_bytes(model.config, 9) == mt.KVCache.empty(model.config, 9).nbytes
+    assert solutions.flops(even := solutions.crossover(8, 768), 8, 768) == 2 * (2 * even * 768)
+    engine = small_engine(capacity=64)
+    engine.warm(stored := [1, 2, 3, 4])
+    for prompt in ([1, 2, 3, 4], [1, 2], [1, 2, 9, 4], [9]):
+        reply = engine.generate(prompt, 1, max_stored=0)
+        assert solutions.reusable_length(stored, prompt) == reply.cached_tokens
+
+
+def test_the_block_cache_agrees_with_the_packages_index():
+    for table, tokens, size, capacity in serving_exercises.block_traffic():
+        index = mt.BlockHashIndex(size)
+        for now, prompt in enumerate([*table, tokens]):
+            found = index.peek(prompt)
+            start, end, _ = index.make_room(prompt, size * capacity, now)
+            index.insert(prompt[:end], [0] * (end - start), now)
+        assert solutions.match(table, tokens, size) == found
+        after = solutions.insert(table, tokens, size, capacity)
+        assert [index.peek(name) for name in after] == list(map(len, after))
+        assert index.num_tokens == size * len(after)
 
 
 def test_an_unknown_function_is_refused():

@@ -231,4 +231,6 @@ def test_rope_angles_stay_float32_for_bfloat16():
     turned = rotate(jnp.ones((4, 16), jnp.bfloat16), jnp.arange(4000, 4004), 10_000.0)
     assert turned.dtype == jnp.bfloat16
     # Half of bfloat16's step between 1 and 2, and float32's error in an angle of 4,000.
-    assert_close(turned.astype(jnp.float32), oracle.rope(ones, 10_000.0)[4000:], 2**-8 + 1e-3)
+    assert_close(
+        turned.astype(jnp.float32), oracle.rope(ones, mt.Config().kind_of(0))[4000:], 2**-8 + 1e-3
+    )

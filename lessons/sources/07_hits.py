@@ -1,6 +1,6 @@
 # %% [markdown]
 r"""
-# 6. What does a hit save?
+# 7. What does a hit save?
 
 A request has two phases. *Prefill* reads the prompt and ends with the first token of the reply;
 *decode* then writes the rest, a token at a time. If the prompt starts with tokens whose keys and
@@ -23,7 +23,7 @@ from minitransformer import survey
 from minitransformer.bench.prefix import hit_against_cold
 from minitransformer.bench.timing import Timer
 from minitransformer.bench.workloads import bench_engine, random_model, random_tokens
-from minitransformer.course import charts
+from minitransformer.course import charts, diagrams
 from minitransformer.course.checking import check, solution
 from minitransformer.course.experiments import decode_after_hit_and_cold, lesson_plan
 from minitransformer.model import costs
@@ -84,6 +84,9 @@ $$\text{cold: } \frac{(p+s)(p+s+1)}{2} \text{ pairs} \qquad\qquad
 """
 
 # %%
+diagrams.skipped_rows()
+
+# %%
 p, s = 4000, 200
 cold_pairs, hit_pairs = (p + s) * (p + s + 1) // 2, s * p + s * (s + 1) // 2
 assert (cold_pairs, hit_pairs) == (costs.causal_pairs(p + s), costs.causal_pairs(s, cached=p))
@@ -100,12 +103,12 @@ figures, nearer to the second the more of its work is attention.
 
 ## What it does save
 
-Now we time the first token, through the engine, so that finding the prefix is counted too. This is
-the slowest cell of the lesson. Grey lines are the same experiment, cold above and hit below, on a
-device recorded in the repository.
+Now we measure the *time to first token*, or TTFT. We go through the engine, so that finding the
+prefix is counted too. This is the slowest cell of the lesson. Grey lines are the same experiment,
+cold above and hit below, on a device recorded in the repository.
 """
 
-# %%
+# %% tags=["timed"]
 engine.store.clear()
 points = hit_against_cold(engine, plan.prefixes, plan.suffixes, timer)
 charts.hit_against_cold(points)
@@ -126,7 +129,7 @@ After the first token, a cold request and a hit have the same cache, holding the
 decode should not care how they got there. We time it both ways.
 """
 
-# %%
+# %% tags=["timed"]
 cold_first, hit_first = points[-2:]  # the longest prefix, with the longer suffix
 prompt_length = plan.prefixes[-1] + plan.suffixes[-1]
 after_cold, after_hit = decode_after_hit_and_cold(engine, prompt_length, timer)
@@ -140,8 +143,10 @@ charts.timelines(
 # %% [markdown]
 r"""
 The grey bars are the same length, give or take noise. A hit makes the reply *start* sooner, and
-never makes it *flow* faster. With $P$ for the prefill's time and $D$ for a decode step, the share
-of the whole request that is saved, for a reply of $m$ tokens, is
+does not make its own steps any faster. (On a busy server it does help everyone's replies to flow,
+since they no longer wait behind the prefill that it skipped. Lesson 10 shows that.) With $P$ for
+the prefill's time and $D$ for a decode step, the share of the whole request that is saved, for a
+reply of $m$ tokens, is
 
 $$\frac{P_\text{cold} - P_\text{hit}}{P_\text{cold} + (m - 1)\,D}.$$
 
@@ -166,7 +171,7 @@ A chat model takes the instructions as a *system* message, and the survey as a *
 send one member's survey, and then time the next member's. The first run downloads SmolLM2 (270 MB).
 """
 
-# %%
+# %% tags=["timed"]
 smol = mt.Engine.load(capacity=512)
 
 
@@ -230,12 +235,12 @@ r"""
 
 - A hit skips the prefix's rows of attention. The new tokens still attend to the whole prefix, so
   the saving is less than the ratio of tokens.
-- A hit shortens the wait for the first token, and nothing after it.
+- A hit shortens the wait for the first token. The reply's own steps cost what they did.
 - A speed-up is a fact about one prefix, suffix, reply and device. Measure your own.
 
 **To read.** Zheng and others, [SGLang](https://arxiv.org/abs/2312.07104), section 3. Kwon and
 others, [PagedAttention](https://arxiv.org/abs/2309.06180), on sharing KV without copying it. In
 the package: `borrow` in [paged_store.py](../minitransformer/store/paged_store.py).
 
-Next: [7. Does caching change the answer?](07_same_answer.ipynb) · [All lessons](README.md)
+Next: [8. Does caching change the answer?](08_same_answer.ipynb) · [All lessons](README.md)
 """

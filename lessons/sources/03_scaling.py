@@ -1,6 +1,6 @@
 # %% [markdown]
 r"""
-# 2. Is twice the prompt four times the work?
+# 3. Is twice the prompt four times the work?
 
 "Attention costs $O(n^2 d)$" is the best-known fact about transformers, for a prompt of $n$ tokens
 and a model of *width* $d$, the length of the vector that it holds for each token. It is often
@@ -41,8 +41,9 @@ a pair costs $4d$. Textbook code computes all $n^2$ pairs before it masks half, 
 numbers in them are the model's *weights* (not to be confused with attention weights). Every weight
 meets every token in one multiply and one add, so $W$ weights cost $2nW$. A classic layer has four
 $d \times d$ matrices (three to make queries, keys and values, and one to combine the heads'
-outputs). Then comes its *feed-forward network*, which widens each vector to $4d$ and narrows it
-again, with two $d \times 4d$ matrices. That makes $W = 4d^2 + 8d^2 = 12 d^2$.
+outputs). Then comes its *feed-forward network*, which widens each vector to $4d$ with one
+matrix, bends each number with a nonlinearity, and narrows it again with another. The bend is too
+few FLOPs to count. That makes $W = 4d^2 + 8d^2 = 12 d^2$.
 
 $$\text{FLOPs per layer} = \underbrace{24\, n\, d^2}_{\text{matrices}}
 + \underbrace{4\, n^2 d}_{\text{attention}}$$
@@ -112,13 +113,12 @@ mistakes in timing JAX: it waits for results, which JAX computes in the backgrou
 out any call that compiled. Each point is a median, with a bar from the fastest run to the slowest.
 """
 
-# %%
+# %% tags=["timed"]
 plan, timer = lesson_plan(), Timer()
-config = plan.config
-
+config, length = plan.config, plan.width_sweep_length
 patient = Timer(rounds=11)  # a slope is sensitive to noise, and these runs are short
+
 against_n = scaling.attention_against_n(config, plan.attention_lengths, patient)
-length = plan.width_sweep_length
 against_d = scaling.attention_against_heads(config, plan.kv_head_counts, length, patient)
 charts.attention_growth(against_n, against_d)
 
@@ -140,7 +140,7 @@ no longer fit in the processor's cache.)
 as wide. The FLOPs double as before. Does the time?
 """
 
-# %%
+# %% tags=["timed"]
 wider = scaling.attention_against_head_width(config, plan.head_widths, length, patient)
 charts.wider_heads(wider, against_d)
 
@@ -158,7 +158,7 @@ Next is a full *prefill*: the pass that reads a prompt, through every layer. Thi
 slowest of the lesson.
 """
 
-# %%
+# %% tags=["timed"]
 whole = scaling.model_against_n(random_model(config), plan.model_lengths, timer)
 charts.model_growth(whole, config)
 
@@ -173,15 +173,16 @@ We can also find the crossover from the times, by fitting $a\,n + b\,n^2$ and as
 terms are equal.
 """
 
-# %%
+# %% tags=["timed"]
 by_time = fitted_crossover(plan.model_lengths, [point.timing.median for point in whole])
 print(f"crossover by FLOPs: {costs.crossover(config):,.0f} tokens")
 print(f"crossover by time:  {by_time:,.0f} tokens" if by_time else "these times show no crossover")
 
 # %% [markdown]
 r"""
-If the second number is the smaller, attention gets fewer FLOPs per second out of your device than
-the matrices do. The softmax is again a reason.
+Where the two are close, attention gets about as many FLOPs per second out of your device as the
+matrices do. The second comes from a fit to noisy times, so do not read much into a few hundred
+tokens either way.
 
 The first is not $6d$, which would be 3,456 for this model's $d = 576$. Two things differ from the
 textbook layer. This layer does not have exactly $12 d^2$ weights. And a prefill skips the masked
@@ -236,5 +237,5 @@ r"""
 count. Dao and others, [FlashAttention](https://arxiv.org/abs/2205.14135), on why attention's time
 goes to memory. In the package: [costs.py](../minitransformer/model/costs.py).
 
-Next: [3. What can be kept between tokens?](03_kv_cache.ipynb) · [All lessons](README.md)
+Next: [4. What can be kept between tokens?](04_kv_cache.ipynb) · [All lessons](README.md)
 """

@@ -1,13 +1,13 @@
 # %% [markdown]
 r"""
-# 10. When does caching lose money?
+# 14. When does caching lose money?
 
-"Caching takes 90% off the bill." A cached token does cost a tenth of a plain one, or less. But not
-every token is cached, not every request hits, and most providers charge extra for a miss. In this
-lesson you derive the bill, find where caching starts to pay, and test some popular advice. Allow 30
-minutes. You need no API key and no download.
+"Caching takes 90% off the bill." On many models a cached token does cost a tenth of a plain one,
+though on some it costs half. But not every token is cached, not every request hits, and a miss
+often costs extra. In this lesson you derive the bill, find where caching starts to pay, and test
+some popular advice. Allow 30 minutes. You need no API key and no download.
 
-Three words, if you skipped lesson 9. A prompt's shared *prefix* is **written** to the cache on a
+Three words, if you skipped lesson 13. A prompt's shared *prefix* is **written** to the cache on a
 miss and **read** on a hit. The rest of the prompt is **plain**. An entry has a *lifetime*, which
 starts again at each read.
 
@@ -58,10 +58,9 @@ untouched = 200 * price + 500 * output_price
 uncached = 1000 * (8000 * price + untouched)
 cached = 1000 * (8000 * price * (h * r + (1 - h) * w) + untouched)
 
-none, default, hour = quote(
-    MODEL, Pattern(prefix=8000, fresh=200, output=500, hit_rate=h)
-).strategies
-assert (round(uncached, 2), round(cached, 2)) == (float(none.usd), float(default.usd))
+pattern = Pattern(prefix=8000, fresh=200, output=500, hit_rate=h)
+no_cache, short, long = quote(MODEL, pattern).strategies  # five minutes, and an hour
+assert (round(uncached, 2), round(cached, 2)) == (float(no_cache.usd), float(short.usd))
 print(f"${uncached:.2f} becomes ${cached:.2f}: {1 - cached / uncached:.1%} off the bill")
 print(f"and {1 - (h * r + (1 - h) * w):.2%} off the prefix")
 
@@ -76,8 +75,8 @@ itself? One write and $k$ reads cost $w + k\,r$, against $1 + k$ without a cache
 for name, write in [("5 minutes", w), ("1 hour", w_hour)]:
     k = next(k for k in range(100) if write + k * r < 1 + k)
     print(f"{name}: pays with {k} read(s), at {write + k * r:.2f} against {1 + k}")
-print(f"as a hit rate, the 5-minute cache breaks even at {default.break_even:.1%}", end="")
-print(f", and the 1-hour cache at {hour.break_even:.1%}")
+print(f"as a hit rate, the 5-minute cache breaks even at {short.break_even:.1%}", end="")
+print(f", and the 1-hour cache at {long.break_even:.1%}")
 
 # %% [markdown]
 r"""
@@ -238,7 +237,9 @@ where an order came again by chance, but too late.
 ## Your own traffic
 
 Here is the calculator for one pattern, and then the same with sliders, which appear when you run
-the cell. In a terminal it is [`minitransformer cost`](../docs/bill.md).
+the cell. `minutes` is the gap between requests. With `bursts`, ten requests come one straight after
+another, and the gap is between one such burst and the next. In a terminal, this is
+[`minitransformer cost`](../docs/bill.md).
 """
 
 # %%

@@ -1,6 +1,6 @@
 # %% [markdown]
 r"""
-# 3. What can be kept between tokens?
+# 4. What can be kept between tokens?
 
 A model writes one token at a time. It reads the text so far and gives every token in its
 vocabulary a score, called a *logit*. One token is picked and appended, and the model goes again.
@@ -24,7 +24,7 @@ import minitransformer as mt
 from minitransformer.bench.decode import step_against_context
 from minitransformer.bench.timing import Timer
 from minitransformer.bench.workloads import random_model
-from minitransformer.course import charts
+from minitransformer.course import charts, diagrams
 from minitransformer.course.checking import check, solution
 from minitransformer.course.experiments import lesson_plan
 from minitransformer.model.attention import causal_attention
@@ -94,9 +94,18 @@ Attention is the only part of a layer that looks at other tokens. So to run one 
 the layer on that token alone, and let its attention read the kept keys and values. Each layer
 makes keys and values of its own, so each has its own lists.
 
-`embed` gives a token its first vector, and `unembed` turns its last one into logits. `np.einsum` is
-a matrix product with named axes, used here to do all the heads at once. For a single head, the two
-lines with it would be `keys @ query` and `softmax(scores) @ values`.
+`embed` gives a token its first vector, and `unembed` turns its last one into logits. A `block` is a
+layer. Its heads come in groups that share their keys and values (lesson 2), so its arrays have
+these axes. The package uses the same letters throughout.
+
+| Array | Shape | Letters |
+|---|---|---|
+| queries | `[K, G, T, H]` | K groups, of G heads each; T new tokens, which here is 1 |
+| keys, values | `[K, S, H]` | One set for each group; S tokens so far; H numbers in a head |
+
+`@` multiplies over the last two axes, and repeats that for each of the others. So the two lines
+with it below are lesson 1's attention, for all the heads at once. `[:, None]` gives the keys an
+axis of length 1 where the queries have G, so that each head of a group gets the same ones.
 """
 
 
@@ -110,8 +119,8 @@ def step(token, position, kept):
         old_keys.append(key)
         old_values.append(value)
         keys, values = np.concatenate(old_keys, axis=1), np.concatenate(old_values, axis=1)
-        scores = np.einsum("KGTH,KSH->KGTS", query, keys) / np.sqrt(keys.shape[-1])
-        x = block.after_attention(x, np.einsum("KGTS,KSH->KGTH", jax.nn.softmax(scores), values))
+        scores = np.array(query) @ keys[:, None].swapaxes(2, 3) / np.sqrt(keys.shape[-1])
+        x = block.after_attention(x, np.array(jax.nn.softmax(scores)) @ values[:, None])
     return model.unembed(x)[0]
 
 
@@ -125,15 +134,18 @@ assert np.allclose(by_hand, logits, atol=1e-4)
 r"""
 There is no mask in `step`. The future is not in the lists yet, so there is nothing to hide. But
 there is a `position`: a token's query and key depend on where it stands, and the token alone does
-not say. Getting that number wrong is a classic cache bug, as lesson 7 shows.
+not say. Getting that number wrong is a classic cache bug, as lesson 8 shows.
 
 ## The package's two steps
 
 A prompt's tokens are all known at the start, so it is faster to run them together. That is
 **prefill**. Running one new token is **decode**. Each takes a cache, and returns the last token's
 logits and a cache that holds more tokens. Its `capacity` is the most that it has room for. What
-they keep is what our lists kept.
+they keep is what our lists kept, with a *slot* for each token.
 """
+
+# %%
+diagrams.cache_filling()
 
 # %%
 cache = mt.KVCache.empty(model.config, capacity=16)
@@ -157,11 +169,11 @@ token at every step.
 smol, tokenizer = mt.load(), mt.load_tokenizer()
 opening = tokenizer.encode("The capital of France is")
 
-logits, cache = mt.prefill(smol, opening, mt.KVCache.empty(smol.config, capacity=64))
+newest, growing = mt.prefill(smol, opening, mt.KVCache.empty(smol.config, capacity=64))
 reply = []
 for _ in range(8):
-    reply.append(int(logits.argmax()))
-    logits, cache = mt.decode(smol, reply[-1], cache)
+    reply.append(int(newest.argmax()))
+    newest, growing = mt.decode(smol, reply[-1], growing)
 
 assert smol(opening + reply)[len(opening) - 1 : -1].argmax(axis=-1).tolist() == reply
 print(tokenizer.decode(opening + reply))
@@ -172,7 +184,7 @@ r"""
 
 Let $n$ be the number of tokens so far (the *context*), $d$ the model's width and $W$ the weights in
 a layer. Each weight costs a token 2 FLOPs (a multiply and an add), and each pair of tokens costs
-$4d$, as lesson 2 derives. So one step costs, per layer,
+$4d$, as lesson 3 derives. So one step costs, per layer,
 
 $$\text{without a cache: } 2nW + 4d\,\frac{n(n+1)}{2} \qquad\qquad
 \text{with one: } 2W + 4dn .$$
@@ -181,16 +193,20 @@ The cache removes one factor of $n$, and not both. The new query must still meet
 us time it, on four of SmolLM2's layers.
 """
 
-# %%
+# %% tags=["timed"]
 plan = lesson_plan()
 charts.decode_steps(step_against_context(random_model(plan.config), plan.contexts, Timer()))
 
 # %% [markdown]
 r"""
 On the left, the gap widens as the context grows. The right panel has the lower line alone, on
-ordinary axes. It starts above zero, which is the $2W$ and the fixed cost of a call, and climbs,
-which is the $4dn$. A cached step is cheap, but it is not constant: long conversations slow down.
-The faster the device, the longer the context that it takes to show this.
+ordinary axes. A cached step is cheap, but it is not constant: long conversations slow down. The
+faster the device, the longer the context that it takes to show this.
+
+The line has the shape that the count predicts, but the FLOPs explain only a small part of its
+height and its climb. Each step must also *fetch* from memory every weight, and every cached key and
+value, and it does very little arithmetic with each. That fetching takes several times as long.
+Lesson 5 measures it.
 
 ## Exercise
 
@@ -225,6 +241,6 @@ r"""
 **To read.** Shazeer, [Fast Transformer Decoding](https://arxiv.org/abs/1911.02150), section 2.4.
 In the package: `extend` in [cache.py](../minitransformer/model/cache.py).
 
-Next: [4. What does the cache cost to hold and compile?](04_cache_costs.ipynb) ·
+Next: [5. What does the cache cost to hold and compile?](05_cache_costs.ipynb) ·
 [All lessons](README.md)
 """

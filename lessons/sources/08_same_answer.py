@@ -1,6 +1,6 @@
 # %% [markdown]
 r"""
-# 7. Does caching change the answer?
+# 8. Does caching change the answer?
 
 A prompt cache keeps the keys and values (the *KV*) of a prompt's first tokens, and a later request
 resumes from them. On paper the result is the same as computing everything afresh. But computers
@@ -9,8 +9,8 @@ round, and caches have bugs, and a broken cache does not crash: it goes on writi
 In this lesson you learn to tell rounding from a bug. Allow 25 minutes. The first run downloads
 SmolLM2 (270 MB).
 
-**Predict first.** You plant a bug in a cache, and ask the model for its most likely next token.
-How often does the bug change that token: nearly always, about half the time, or seldom?
+**Predict first.** You plant a bug in a cache, and compare the model's text with that of correct
+code. Is one token of it enough to show the bug? Are 50?
 """
 
 # %%
@@ -93,15 +93,14 @@ versions of it, each a kind of mistake that is easy to make.
 | stale slots | Four slots left in the buffer by an earlier request are attended to |
 | other weights | The stored KV came from a copy of the model with slightly different weights |
 
-We measure each against the plain pass, at several splits. We add the *correct* code in bfloat16.
+We measure each against the plain pass, at several splits. We add the *correct* code in bfloat16,
+which we measure against a plain pass in bfloat16.
 """
 
 # %%
 splits = [*range(2, len(tokens) - 1, 4), len(tokens) - 1]
-correct = {
-    "float32": partial(bugs.resume, model),
-    "bfloat16": partial(bugs.resume, mt.load(dtype="bfloat16")),
-}
+coarse = mt.load(dtype="bfloat16")
+correct = {"float32": partial(bugs.resume, model), "bfloat16": partial(bugs.resume, coarse)}
 planted = bugs.planted(model)
 
 logits = {
@@ -109,6 +108,7 @@ logits = {
     for name, resume in (correct | planted).items()
 }
 errors = {name: np.abs(rows - plain).max(axis=1) for name, rows in logits.items()}
+errors["bfloat16"] = np.abs(logits["bfloat16"] - bugs.plain(coarse, tokens)).max(axis=1)
 
 tolerance = 1e-3  # for this model's 30 layers; a small model can be held to 1e-4
 assert errors["float32"].max() < tolerance
@@ -128,30 +128,39 @@ by raising it until a test passes. Where a correct line is perfectly flat, the s
 at all.
 
 Two warnings are in the picture too. At the last split the mask bug vanishes, because a suffix of
-one token has no future to see: a test at one split can miss a bug. And correct code in bfloat16 is
-as far off as one of the bugs, so test a cache in float32, even if you serve it in bfloat16.
+one token has no future to see: a test at one split can miss a bug. And in bfloat16, two correct
+routes round so differently that a small bug could hide between them. That is no fault of the cache.
+It is a reason to test in float32, even if you serve in bfloat16.
 
 ## Would the text have told us?
 
 Now for your prediction. A common test is to generate with and without the cache, and compare the
-text. That looks only at which logit is the highest.
+text. That looks only at which logit is the highest. For three prompts, each resumed half-way, we
+find the first of 50 tokens at which each bug would write something else.
 """
 
 # %%
-print(f"the plain pass says {tokenizer.decode([plain.argmax()])!r}")
+openings = [
+    "The library opens at nine and closes at five. Late books cost ten cents for each",
+    "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday,",
+    "The old lighthouse keeper had not seen a ship for years, until one night he",
+]
+partings = [bugs.first_different_token(model, tokenizer.encode(text), planted) for text in openings]
+print(f"{'':14} the first token that differs, for each prompt")
 for name in planted:
-    same = (logits[name].argmax(axis=1) == plain.argmax()).sum()
-    print(f"{name:14} says the same at {same} of {len(splits)} splits")
+    print(f"{name:14}", *(f"{each[name] or 'none':>6}" for each in partings))
 
-assert (logits["other weights"].argmax(axis=1) == plain.argmax()).all()
+at_once, ever = (sum(0 < each[name] <= n for each in partings for name in planted) for n in (1, 50))
+print(f"of 12 trials, one token finds the bug in {at_once}, and 50 tokens find it in {ever}")
 
 # %% [markdown]
 r"""
-Seldom. Where a model is sure of its next token, a bug has to be large to change its mind. The
-damage shows later, on some harder prompt, as answers that are a little worse for no clear reason.
-The converse holds too: where two tokens are nearly tied, innocent rounding can swap them, and the
-texts differ from there on. Equal text does not prove a cache right, and different text does not
-prove it wrong.
+One token shows only the grossest bugs. Where a model is sure of what comes next, a bug has to be
+large to change its mind. Fifty tokens do better, since sooner or later comes a close call. But a
+small bug, or a text that is easy to predict, can still get through, where the logits showed all
+four from a single token. The converse holds too: where two tokens are nearly tied, innocent
+rounding can swap them, and the texts differ from there on. Equal text does not prove a cache right,
+and different text does not prove it wrong.
 
 ## Is the reply stored?
 
@@ -214,5 +223,5 @@ r"""
 **To read.** Goldberg, *What Every Computer Scientist Should Know About Floating-Point Arithmetic*
 (1991). In the package: [how its own cache is tested](../docs/correctness.md).
 
-Next: [8. How does a server share and forget?](08_sharing.ipynb) · [All lessons](README.md)
+Next: [9. How does a server share and forget?](09_sharing.ipynb) · [All lessons](README.md)
 """

@@ -1,14 +1,15 @@
 # %% [markdown]
 r"""
-# 9. Why are my reads 0?
+# 13. Why are my reads 0?
 
 You turned on prompt caching, and `cache_read_input_tokens` is 0. No error says why. In this lesson
 you get that 0 in eight ways with the official SDK, and then repair a program until it reads 90%.
 Allow 30 minutes. You need no API key, no download and no earlier lesson.
 
-One fact explains most of it. As a model reads a prompt, it computes some numbers for each token,
-called its keys and values, or *KV*. A prompt cache keeps the KV, not the answer. Each token's KV
-depends on every token before it, so it can be reused only within an identical **prefix**.
+One fact explains most of it. A model reads a prompt as *tokens*, which are pieces of words, and you
+pay by the token. For each one it computes some numbers, called its keys and values, or *KV*. A
+prompt cache keeps the KV, not the answer. Each token's KV depends on every token before it, so it
+can be reused only within an identical **prefix**: an unbroken run from the very first token.
 
 **Predict first.** A library sends a model the same instructions and the same six-question survey
 for each member, with that member's answers. One program leaves each answer in its blank, and puts a
@@ -35,16 +36,18 @@ import openai
 
 import minitransformer as mt
 from minitransformer import survey
+from minitransformer.course import diagrams
 from minitransformer.course.bars import request_bars
 from minitransformer.course.checking import check, solution
+from minitransformer.course.notebook import Clock
 from minitransformer.server.running import LocalServer
 from minitransformer.traffic.explain.log import parse_log
 from minitransformer.traffic.explain.report import explain
 from minitransformer.traffic.explain.text import as_text
 
-now = 0  # seconds
+clock = Clock()
 engine = mt.Engine.load("tiny", store=mt.PrefixStore(ttl=None), capacity=8192)
-server = LocalServer(engine, clock=lambda: now)
+server = LocalServer(engine, clock=clock)
 client = anthropic.Anthropic(base_url=server.url, api_key="any")  # only the address is unusual
 
 MODEL = "claude-sonnet-5-5"
@@ -57,9 +60,8 @@ def send(**request):
 
 
 def start_afresh():
-    """Let a day pass, so that every entry expires."""
-    global now
-    now += 24 * 3600
+    """Let over a day pass, so that every entry expires."""
+    clock.now += 25 * 3600
 
 
 def text(words, **marker):
@@ -72,15 +74,20 @@ def user(*blocks):
 
 # %% [markdown]
 r"""
-Every token of a prompt is billed in one of three ways. It is **read** from the cache, at a tenth of
-the price or less. It is **written** to the cache, at 1.25 times the price. Or it is **plain**. Note
-that `input_tokens` counts only the plain ones.
+Every token of a prompt is billed in one of three ways. We start with Anthropic's. It is **read**
+from the cache, at a tenth of the price or less. It is **written** to the cache, at 1.25 times the
+price. Or it is **plain**. Note that `input_tokens` counts only the plain ones.
 
-A request is laid out as tools, then system text, then messages, each made of *blocks*. A marker on
-a block says "cache everything up to the end of this block".
+A request is laid out as tools, then system text, then messages, each made of *blocks*, such as a
+piece of text or a picture. A *marker* on a block says "cache everything up to the end of this
+block". The providers' guides call it a *cache breakpoint*.
 """
 
 # %%
+diagrams.markers()
+
+# %%
+start_afresh()
 for question in ("When do you open?", "Do you lend tools?"):
     usage = send(system=[text(survey.HANDBOOK, **MARKER)], messages=[user(text(question))])
     print("read {}, written {}, plain {}".format(*usage))
@@ -90,17 +97,15 @@ assert usage[0] > 0
 r"""
 ## The rule, by hand
 
-A provider does not search for the longest common prefix. It keeps a ledger of whole prefixes. An
+Anthropic does not search for the longest common prefix. It keeps a ledger of whole prefixes. An
 entry is **written only at a marker**. To find one, it tries the marker's own block and the 19
 before it. Here is that rule for a request with one marker, and a check that it agrees with the
 server.
 """
 
+
 # %%
-ledger = set()
-
-
-def blocks_read(blocks, marked):
+def blocks_read(ledger, blocks, marked):
     prefixes = [tuple(blocks[: end + 1]) for end in range(marked + 1)]
     found = max((len(prefix) for prefix in prefixes[-20:] if prefix in ledger), default=0)
     ledger.add(prefixes[-1])
@@ -108,10 +113,12 @@ def blocks_read(blocks, marked):
 
 
 A, B, C, D = (letter * 600 for letter in "ABCD")
+start_afresh()
+ledger = set()
 for blocks, marked in [([A, B], 1), ([A, C], 1), ([A, B, D], 2), ([A, D], 0), ([A, C, D], 0)]:
     content = [text(b, **MARKER) if n == marked else text(b) for n, b in enumerate(blocks)]
     read, _, _ = send(messages=[user(*content)])
-    assert read // 600 == blocks_read(blocks, marked)
+    assert read // 600 == blocks_read(ledger, blocks, marked)
     picture = " ".join(block[0] + "*" * (n == marked) for n, block in enumerate(blocks))
     print(f"{picture:7} reads {read // 600} blocks")
 
@@ -148,14 +155,17 @@ for title, layout in layouts.items():
         for member, answers in survey.ANSWERS.items()
     ]
 assert [rows[-1][1][0] > 0 for rows in panels.values()] == [False, False, True]
+for title, rows in panels.items():
+    read, written, plain = rows[-1][1]
+    print(f"{title}: the last costs {0.1 * read + 1.25 * written + plain:,.0f} plain tokens' worth")
 request_bars(panels)
 
 # %% [markdown]
 r"""
-Neither does. A marker after text that changes writes an entry that nobody asks for again, so
-the left panel costs a quarter *more* than the middle one. Reordering alone caches nothing. It takes
-both: **fixed text first, and a marker where it ends**. The model does see a different prompt now,
-so check that its replies are still good.
+Neither does. A marker after text that changes writes an entry that nobody asks for again, so the
+first layout costs *more* than the second, though its prompt is a little shorter. Reordering alone
+caches nothing. It takes both: **fixed text first, and a marker where it ends**. The model does see
+a different prompt now, so check that its replies are still good.
 
 ## Six more ways to read 0
 
@@ -183,17 +193,17 @@ rows = []
 for change, (first, gap, second) in trials.items():
     start_afresh()
     send(**first)
-    now += gap
+    clock.now += gap
     rows.append((change, send(**second)))
 assert [usage[0] > 0 for _, usage in rows] == [True] + 6 * [False]
-request_bars({"The second request, by what changed": rows})
+request_bars({"The second request, by what changed": rows}, with_shares=False)
 
 # %% [markdown]
 r"""
 The usage tells you which family you are in.
 
 - **Written every time, never read.** The prefix changes, or the entry is gone or is someone else's.
-  Tools come first, so even two swapped keys in a schema lose everything. An entry lives five
+  Tools come first, so even two swapped fields in a schema lose everything. An entry lives five
   minutes from its last use, or an hour with `"ttl": "1h"` in the marker, for twice the price to
   write.
 - **Neither written nor read.** There is no marker, or the marked prefix is under the model's
@@ -204,9 +214,6 @@ The usage tells you which family you are in.
 A request may have four markers. They do not cache sections independently, since each covers
 *everything* before it. Below, the instructions change by one character and the documents do not.
 The hit falls back to the last marker before the change.
-
-A conversation is not cached by itself either. A `cache_control` at the top level of the request
-puts a marker on the last block, and each turn then finds the previous turn's entry by looking back.
 """
 
 # %%
@@ -220,8 +227,16 @@ for change, blocks in {
     system = [text(block, **MARKER) for block in blocks]  # rules, instructions, documents
     nested.append((change, send(system=system, messages=[user(text("Hello"))])))
 assert [usage[0] // 600 for _, usage in nested] == [0, 2, 1]
+request_bars({"Three markers, by what changed": nested}, with_shares=False)
 
-panels = {"Three markers, by what changed": nested}
+# %% [markdown]
+r"""
+A conversation is not cached by itself either. A `cache_control` at the top level of the request
+puts a marker on the last block, and each turn then finds the previous turn's entry by looking back.
+"""
+
+# %%
+panels = {}
 for title, marker in {"Ten turns, no marker": {}, "Ten turns, top-level marker": MARKER}.items():
     start_afresh()
     messages, panels[title] = [], []
@@ -311,7 +326,8 @@ r"""
 ## What to remember
 
 - Reuse ends at the first difference. Put what is fixed first, byte for byte the same each time.
-- Entries are written only at markers. Mark the end of what is shared, not the end of the prompt.
+- On Claude, and on GPT-5.6 and later, an entry ends only at a marker. Mark the end of what is
+  shared, not the end of the prompt. Older GPT models cache any long prefix by themselves.
 - Written and never read costs more than no caching. Both counters at 0 means no marker, or too
   short.
 - An entry belongs to one model and one workspace, and lives only while it is used.
@@ -323,7 +339,7 @@ The server stops with this notebook's kernel. To try your own program on a real 
 [Anthropic](https://platform.claude.com/docs/en/build-with-claude/prompt-caching) and
 [OpenAI](https://developers.openai.com/api/docs/guides/prompt-caching). Here:
 [what is modelled](../docs/providers.md), [rules.py](../minitransformer/providers/rules.py), and
-[lesson 5](05_prefixes.ipynb) for why only a prefix will do.
+[lesson 6](06_prefixes.ipynb) for why only a prefix will do.
 
-Next: [10. When does caching lose money?](10_money.ipynb) · [All lessons](README.md)
+Next: [14. When does caching lose money?](14_money.ipynb) · [All lessons](README.md)
 """

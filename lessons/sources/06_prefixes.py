@@ -1,6 +1,6 @@
 # %% [markdown]
 r"""
-# 5. Why only prefixes?
+# 6. Why only prefixes?
 
 Within one reply, a model keeps every layer's keys and values (its *KV*) for the tokens so far. The
 same KV could serve a later request too, and that is *prompt caching*. But providers generally
@@ -60,11 +60,11 @@ everything after it. Nothing before it ever is.
 ## The map
 
 That says what *may* change. Let us see what does, in a trained model. **Put in your own prompt and
-edit**, of up to 512 tokens, and run the next two cells again as often as you like. We compare the
-positions that both texts have.
+edit**, and run the next two cells again as often as you like. We look at up to 512 tokens of each.
+A token that is only a part of a character, as of an emoji, is labelled by its id.
 """
 
-# %%
+# %% tags=["yours"]
 prompt = (
     "The library opens at nine on Monday and closes at five. Members may borrow ten books "
     "for three weeks, and renew them twice."
@@ -72,7 +72,7 @@ prompt = (
 edited = prompt.replace("Monday", "Friday")
 
 
-# %%
+# %% tags=["uses yours"]
 def kv_of(tokens):
     """Each token's keys and values as one vector: [layer, position, numbers]."""
     _, cache = mt.prefill(model, tokens, empty)
@@ -80,19 +80,16 @@ def kv_of(tokens):
     return both.transpose(0, 2, 1, 3).reshape(len(both), len(tokens), -1)
 
 
-first, second = tokenizer.encode(prompt), tokenizer.encode(edited)
-length = min(len(first), len(second))
-first, second = first[:length], second[:length]
-if first == second:
-    print("These positions hold the same tokens: the edit changed nothing, or only the end.")
-old_kv, new_kv = kv_of(first), kv_of(second)
+first, second = (tokenizer.encode(text[:20_000] or " ")[:512] for text in (prompt, edited))
+both = min(len(first), len(second))  # the positions that both texts have
+old_kv, new_kv = kv_of(first[:both]), kv_of(second[:both])
 change = np.linalg.norm(new_kv - old_kv, axis=-1) / np.linalg.norm(old_kv, axis=-1)
 
-may_change = touched_by(np.array(first) != np.array(second), model.config.num_layers)
+may_change = touched_by(np.not_equal(first[:both], second[:both]), model.config.num_layers)
 print(f"we said {may_change.sum()} entries may change, and {(change > 1e-4).sum()} did")
 assert (change[~may_change] < 1e-4).all()
 
-maps.changed_kv(change, [tokenizer.decode([token]) for token in second])
+maps.changed_kv(change, maps.pieces(tokenizer, second))
 
 # %% [markdown]
 r"""
@@ -102,8 +99,9 @@ that only the edited token needs computing again. (In a long prompt, some change
 fall below our threshold of 1e-4, and are drawn as unchanged.)
 
 Try an edit that adds a word. Then even the bottom row changes, since each later position now holds
-another token. Sliding the old KV along would not mend that, because a key has its position built
-in. Try editing the first word, and then the last.
+another token. That row could be mended, by sliding the old KV along and turning each key to its new
+position (lesson 2). The rows above it cannot, because their KV has the old text mixed into it. Try
+editing the first word, and then the last.
 
 ## Using the middle anyway
 
@@ -210,9 +208,32 @@ Even "the same again" is one token short. To pick the next token we need the *lo
 prompt's last token, its scores for what follows. The store holds only KV, so that token is always
 run again.
 
+## An edit that you did not make
+
+A chat looks as if it only grows. But a *chat template*, the small program that lays the messages
+out as one prompt, may rewrite the past. Models that think before they answer commonly have
+templates that leave the thinking of earlier turns out. Here is one turn as it was written, and two
+ways to go on.
+"""
+
+# %%
+asked, thought = "User: Is 91 prime?\nAssistant: ", "<think>7 times 13 is 91.</think> "
+answered = "No. It is 7 times 13, so it has divisors other than 1 and itself.\n"
+for name, history in [("kept", asked + thought + answered), ("dropped", asked + answered)]:
+    engine.store.clear()
+    engine.generate(asked + thought + answered, max_new_tokens=0)
+    reply = engine.generate(f"{history}User: And 97?\nAssistant:", max_new_tokens=0)
+    print(f"thinking {name:7}: {reply.cached_tokens} reused, {reply.computed_tokens} computed")
+
+# %% [markdown]
+r"""
+Without the thinking the prompt is shorter, and yet there is more to compute. The answer's KV was
+made after the thinking, so the whole answer must be read again. An agent that trims its old tool
+results pays in the same way.
+
 ## Exercise
 
-Write the rule that the engine just applied.
+Write the rule that the engine has been applying.
 """
 
 
@@ -244,5 +265,5 @@ r"""
 a key. Yao and others, [CacheBlend](https://arxiv.org/abs/2405.16444), on reusing middles
 approximately. In the package: [radix.py](../minitransformer/store/radix.py).
 
-Next: [6. What does a hit save?](06_hits.ipynb) · [All lessons](README.md)
+Next: [7. What does a hit save?](07_hits.ipynb) · [All lessons](README.md)
 """

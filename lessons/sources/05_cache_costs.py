@@ -1,6 +1,6 @@
 # %% [markdown]
 r"""
-# 4. What does the cache cost to hold and compile?
+# 5. What does the cache cost to hold and compile?
 
 A KV cache keeps each layer's keys and values for the tokens so far, so that *decode*, the step
 that writes one token, need not recompute what *prefill* made of the prompt. It buys time with
@@ -75,15 +75,15 @@ keys and values of its own.
 # %%
 print("model  weights   KV per token  if not grouped   8,192 tokens")
 for name in ("135M", "1B", "8B"):
-    config = replace(SHAPES[name], dtype="bfloat16")
-    ungrouped = replace(config, num_kv_heads=config.num_heads)
+    shape = replace(SHAPES[name], dtype="bfloat16")
+    ungrouped = replace(shape, num_kv_heads=shape.num_heads)
     print(
-        f"{name:5} {costs.weight_bytes(config) / 1e9:5.1f} GB"
-        f"{config.kv_bytes_per_token / 1e3:12.0f} kB{ungrouped.kv_bytes_per_token / 1e3:13.0f} kB"
-        f"{8192 * config.kv_bytes_per_token / 1e9:12.2f} GB"
+        f"{name:5} {costs.weight_bytes(shape) / 1e9:5.1f} GB"
+        f"{shape.kv_bytes_per_token / 1e3:12.0f} kB{ungrouped.kv_bytes_per_token / 1e3:13.0f} kB"
+        f"{8192 * shape.kv_bytes_per_token / 1e9:12.2f} GB"
     )
 
-weights, conversation = costs.weight_bytes(config), 8192 * config.kv_bytes_per_token
+weights, conversation = costs.weight_bytes(shape), 8192 * shape.kv_bytes_per_token
 print(f"\n8B: {weights / conversation:.0f} conversations weigh as much as the model")
 for kept_gb in (0, 32):
     running = (80e9 - weights - kept_gb * 1e9) // conversation
@@ -106,7 +106,7 @@ background, so the timer waits with `block_until_ready`.
 """
 
 
-# %%
+# %% tags=["timed"]
 def one_slot_longer(cache):
     def grow(buffer):
         return jnp.pad(buffer, ((0, 0), (0, 1), (0, 0)))
@@ -159,7 +159,7 @@ The package does not donate unless asked, so that you can run a notebook cell tw
 price, on four of SmolLM2's layers. The context stays short, and only the empty space grows.
 """
 
-# %%
+# %% tags=["timed"]
 config, timer = SHAPES["15M"], Timer()
 larger = random_model(config)
 caches = {
@@ -199,7 +199,7 @@ whatever the size of the model. Let us measure your device's two numbers, and th
 sizes on a model of SmolLM2's full size.
 """
 
-# %%
+# %% tags=["timed"]
 rate = roofline.matrix_rate(2048, "float32", timer)
 bandwidth = roofline.memory_bandwidth(2**29, timer)
 print(f"{rate / 1e9:,.0f} GFLOP/s and {bandwidth / 1e9:,.0f} GB/s")
@@ -216,8 +216,13 @@ charts.two_limits(timings, SHAPES["135M"], rate, bandwidth)
 r"""
 Decode is the point on the far left. It fetches every weight to use it once, so it is
 *memory-bound*: more arithmetic power would not help it. Prefill lives on the right, where it is
-*compute-bound*, and each token costs far less. What lies between the measured line and the higher
-limit is overhead, which on a fast GPU can be most of so small a model's time.
+*compute-bound*, and each token costs far less. The FLOPs that a step does for each byte that it
+fetches are called its *arithmetic intensity*, and a figure like this one a *roofline*.
+
+The two limits make a flat stretch and then a corner. Do not expect the measured line to. A device
+seldom fetches and computes at full speed at once, so near the corner it pays for some of both. The
+last token's logits and the fixed cost of a call come on top. On a fast GPU, that fixed cost can be
+most of so small a model's time.
 
 This is one reason why providers charge more for output tokens than for input. It also shows a
 second cost of the cache: each decode step must fetch all of it, as well as the weights.
@@ -255,5 +260,5 @@ r"""
 [Efficiently Scaling Transformer Inference](https://arxiv.org/abs/2211.05102), section 2. In the
 package: [cache.py](../minitransformer/model/cache.py).
 
-Next: [5. Why only prefixes?](05_prefixes.ipynb) · [All lessons](README.md)
+Next: [6. Why only prefixes?](06_prefixes.ipynb) · [All lessons](README.md)
 """

@@ -1,0 +1,319 @@
+# %% [markdown]
+r"""
+# 10. How does one device serve many people?
+
+So far, one request has had the device to itself. A server has hundreds at once. Each needs memory
+for its keys and values (its *KV*), and each wants its next token now. In this lesson you build the
+page table that fits them into memory, and watch the scheduler that shares out the time. These are
+the ideas behind servers such as vLLM and SGLang.
+
+You need *prefill*, which reads a prompt, and *decode*, which writes one token (lesson 4). Allow 40
+minutes. The first run downloads SmolLM2 (270 MB).
+
+**Predict first.** A decode step for one person takes 20 ms. How long does a step take that writes a
+token for each of 16 people: about 320 ms, about 160, or much less?
+"""
+
+# %%
+from collections import Counter
+from functools import partial
+
+import numpy as np
+
+import minitransformer as mt
+from minitransformer.bench.timing import Timer
+from minitransformer.bench.workloads import bench_engine, random_model, random_tokens
+from minitransformer.course import cache_charts, diagrams, timeline
+from minitransformer.course.checking import check, solution
+from minitransformer.course.experiments import batch_step, lesson_plan
+from minitransformer.course.timeline import Arrival
+from minitransformer.model.attention import causal_attention
+
+# %% [markdown]
+r"""
+## What a cache for each request wastes
+
+A `KVCache` is made at its full capacity, since nobody knows how long a reply will be. Say that we
+allow 8,192 tokens, and that most requests turn out far shorter. The alternative is to hand memory
+out as it is needed, in small *pages* of 16 tokens each.
+"""
+
+# %%
+lengths = np.random.default_rng(0).lognormal(np.log(600), 1, 1000).clip(1, 8192).astype(int)
+print(f"1,000 made-up requests, with a median of {np.median(lengths):.0f} tokens")
+for name, unit in [("a cache each", 8192), ("pages of 16", 16)]:
+    taken = np.ceil(lengths / unit) * unit
+    print(f"{name}: {lengths.sum() / taken.sum():.1%} of the memory holds a token")
+
+# %% [markdown]
+r"""
+With pages, a request wastes at most a part of its last one. So several times as many fit.
+
+## A page table, by hand
+
+All the KV goes in one large buffer, the *pool*. A *slot* holds one token's, and page $p$ is the
+slots from $p \times \text{size}$ on. A sequence takes whichever pages are free, so they need not be
+neighbours. Its *page table* lists them in order. (vLLM says *block* and *block table*.)
+
+Pages also let two sequences hold the very same memory. A hit on a stored prefix then copies nothing
+but some page numbers. To know when a page is free again, we count its holders. That is its
+*reference count*.
+"""
+
+# %%
+PAGE = 4  # tokens
+
+
+class Pages:
+    def __init__(self, free):
+        self.free, self.holders = list(free), Counter()
+
+    def grown(self, table, length):
+        """The table, with enough pages added for so many tokens."""
+        while len(table) * PAGE < length:
+            table = [*table, self.free.pop(0)]
+            self.holders[table[-1]] = 1
+        return table
+
+    def shared(self, table):
+        self.holders.update(table)  # adds 1 to the count of each
+        return table
+
+    def release(self, table):
+        self.holders.subtract(table)
+        self.free += [page for page in table if self.holders[page] == 0]
+
+
+pages = Pages(free=[2, 0, 5, 7, 4, 1, 6, 3])  # in no order, as after a day's use
+table_a = pages.grown([], length=10)
+table_b = pages.grown(pages.shared(table_a[:2]), length=13)  # its first 8 tokens are A's too
+print(f"A holds {table_a}, and B holds {table_b}. Holders: {dict(pages.holders)}")
+
+pages.release(table_a)
+print(f"once A has ended, the free pages are {pages.free}")
+assert not set(pages.free) & set(table_b)
+diagrams.page_table({"A": table_a, "B": table_b}, total=8)
+
+# %% [markdown]
+r"""
+When A ends, only its own page is freed. The prefix store is just one more holder, which is how a
+prompt's KV outlives its request.
+
+Only *full* pages can be shared. If B's tokens had parted from A's in the middle of a page, each
+would want to write its own next token into the same slot. vLLM therefore rounds a hit down to whole
+pages. Our store copies that one page, so that a hit can end at any token.
+
+## Attention through the table
+
+A token's position no longer says which slot it is in. The table does. Attention needs only to fetch
+each sequence's keys and values from the right slots, and its answer is the same.
+"""
+
+
+# %%
+def slots_of(table, length):
+    return [table[position // PAGE] * PAGE + position % PAGE for position in range(length)]
+
+
+queries, keys, values = np.random.default_rng(0).standard_normal((3, 1, 13, 16), np.float32)
+slots = slots_of(table_b, length=13)
+pool_keys, pool_values = np.full((2, 1, 8 * PAGE, 16), np.nan)  # NaN would show a wrong read
+pool_keys[:, slots], pool_values[:, slots] = keys, values
+
+paged = causal_attention(queries[None], pool_keys[:, slots], pool_values[:, slots])
+assert np.allclose(paged, causal_attention(queries[None], keys, values), atol=1e-5)
+print("B's tokens are in the slots", slots)
+
+# %% [markdown]
+r"""
+The package's engine does this. Here sixteen replies are under way at once, on one prefix of 1,000
+tokens. The model is four of SmolLM2's layers, with random weights.
+"""
+
+# %%
+engine = bench_engine(random_model(lesson_plan().config), capacity=4096)
+engine.warm_up()  # compiles everything
+
+# %%
+engine.store.clear()
+streams, used = [engine.stream([*random_tokens(1000), n], 200) for n in range(16)], []
+for stream in streams:
+    next(stream)  # it has now been prefilled, and holds its pages
+    used.append(engine.store.stats().used_bytes)
+for stream in streams:
+    stream.close()
+print(f"one request uses {used[0] / 1e6:.1f} MB of pages, and sixteen use {used[-1] / 1e6:.1f} MB")
+assert used[-1] < 3 * used[0]
+
+# %% [markdown]
+r"""
+## A batch
+
+Now the time. Lesson 5 found that a decode step is *memory-bound*: it fetches every weight, uses it
+for one token, and leaves the arithmetic mostly idle. A *batch* runs one token from each of several
+sequences through the same step, so each weight is fetched once for all of them. Only attention has
+to treat them apart.
+"""
+
+# %% tags=["timed"]
+cache_charts.batch_steps(
+    Timer().compare({n: partial(batch_step, engine, n) for n in (1, 4, 8, 16)})
+)
+
+# %% [markdown]
+r"""
+Much less than sixteen times. On a GPU, which has far more arithmetic to spare, the line is flatter
+still. That is why memory is precious: the more sequences' KV fits, the cheaper each token is.
+
+## Who runs next
+
+Requests arrive at any time, and their replies differ in length. *Static* batching takes those that
+are waiting, and runs them until the last has ended. *Continuous* batching lets a request join or
+leave between any two steps.
+
+Below, the package's real scheduler runs on a pretend device, so that nothing is noisy. A step takes
+one *tick* for up to 20 tokens, and proportionally longer for more. An `Arrival` is a time, the
+prompt's tokens and the reply's. The wait until the reply begins is known as *TTFT*, the time to
+first token.
+"""
+
+# %%
+arrivals = [Arrival(0, 40, 30), Arrival(0, 40, 6), Arrival(6, 60, 10), Arrival(12, 40, 8)]
+batching = {}
+for name, static in [("Static", True), ("Continuous", False)]:
+    served = timeline.serve(arrivals, static=static)
+    wait = max(job.token_times[0] - job.arrival.time for job in served)
+    batching[f"{name}: the longest wait for a first token is {wait:.0f}"] = served
+timeline.draw(batching)
+
+# %% [markdown]
+r"""
+Under static batching, C and D wait for A's long reply, although there is room for them. Under
+continuous batching they start at once. But look at A's row: it now has gaps. While a newcomer is
+prefilled, A's reply stands still.
+
+With a long prompt that gap would be seconds long. The cure is *chunked prefill*. A prefill can
+resume from its own KV, just as a hit does, so we cut it into chunks and let the decodes run in
+between.
+"""
+
+# %%
+long_prompt = [Arrival(0, 20, 30), Arrival(5, 600, 4)]
+chunking = {}
+for name, chunk in [("In one piece", 600), ("In chunks of 60", 60)]:
+    served = timeline.serve(long_prompt, chunk=chunk)
+    chunking[f"{name}: A's longest pause is {np.diff(served[0].token_times).max():.0f}"] = served
+timeline.draw(chunking)
+
+# %% [markdown]
+r"""
+A's reply keeps flowing, and B pays with a somewhat later first token. Our engine has chunks and
+decodes take turns, so that a prompt's numbers never depend on who else is running. vLLM puts both
+in one step, which wastes less.
+
+One thing remains. Replies grow, so the pages can run out. The scheduler then *preempts* the request
+that came last: it takes its pages away, and prefills it again from its tokens when there is room.
+
+## A batch of one
+
+If you are the only user, there is nobody to share a step with. But a step could still *check*
+several tokens in about the time that it takes to write one. So guess the next few, and run the
+guesses together. Keep them up to the first that the model would not have chosen, and cut the rest
+out of the cache. This is *speculative decoding*.
+
+Guesses can come from a smaller model, or from the text itself. In *prompt lookup*, we find where
+the last few tokens came before, and guess that the same will follow.
+"""
+
+# %%
+smol, tokenizer = mt.load(), mt.load_tokenizer()
+
+
+def look_up(text):
+    for count in (3, 2, 1):
+        for end in range(len(text) - 1, count - 1, -1):
+            if text[end - count : end] == text[-count:]:
+                return text[end : end + 7]
+    return []
+
+
+def write(prompt, guess, count=40):
+    """The next `count` tokens, and the steps that they took."""
+    text, steps = tokenizer.encode(prompt), 0
+    end = len(text) + count
+    _, cache = mt.prefill(smol, text[:-1], mt.KVCache.empty(smol.config, 256))
+    while len(text) < end:
+        guesses = guess(text)
+        logits, cache = mt.prefill(smol, [text[-1], *guesses], cache, all_logits=True)
+        chosen = np.argmax(
+            np.asarray(logits), axis=-1
+        ).tolist()  # what follows each, if it is right
+        right = 0
+        while right < len(guesses) and guesses[right] == chosen[right]:
+            right += 1
+        text, steps = text + chosen[: right + 1], steps + 1
+        cache = cache.truncated(len(text) - 1)
+    return text[:end], steps
+
+
+# %%
+code = """def mean_and_range(numbers):
+    total = sum(numbers)
+    smallest, largest = min(numbers), max(numbers)
+    return total / len(numbers), largest - smallest
+"""
+renamed = "def summary(numbers):\n    total"
+for task, prompt in {
+    "editing code": f"# Before:\n{code}\n# After, with its name changed:\n{renamed}",
+    "open prose": "The hardest thing about learning to swim as an adult is",
+}.items():
+    slowly, steps_without = write(prompt, guess=lambda text: [])
+    quickly, steps_with = write(prompt, guess=look_up)
+    assert quickly == slowly
+    print(f"{task}: {steps_with} steps in place of {steps_without}, for the same tokens")
+
+# %% [markdown]
+r"""
+The text is the same, since a wrong guess is never kept. The gain depends on how much repeats, so it
+is large when a model edits code or quotes a document. On a busy server it shrinks, because the
+batch has already taken up the idle arithmetic.
+
+## Exercise
+
+Count the pages that some sequences need between them, if they share all that they can. Remember
+which pages can be shared, and from lesson 6, what has to be equal for KV to be equal.
+"""
+
+
+# %%
+def pages_needed(prompts, page_size):
+    """`prompts` is a list of lists of token ids."""
+    raise NotImplementedError
+
+
+check(pages_needed)
+
+# %%
+# To see a solution, remove the # from the next line and run the cell.
+# solution(pages_needed)
+
+# %% [markdown]
+r"""
+## What to remember
+
+- Pages waste almost no memory, and let sequences share a prefix without copying it.
+- A batch costs far less than its members would apart, because the weights are fetched once.
+- Continuous batching shortens the wait for a first token. Chunked prefill keeps replies flowing.
+- Speculation fills a step with guesses, and never changes the text.
+
+You now know all that you need for [the capstone](README.md#the-capstone), in which you write an
+engine of your own.
+
+**To read.** Kwon and others, [PagedAttention](https://arxiv.org/abs/2309.06180). Agrawal and
+others, [Sarathi-Serve](https://arxiv.org/abs/2403.02310), on chunked prefill. Leviathan and others,
+[Speculative Decoding](https://arxiv.org/abs/2211.17192). In the package:
+[pages.py](../minitransformer/store/pages.py) and
+[scheduler.py](../minitransformer/engine/scheduler.py).
+
+Next: [11. Can the cache be smaller?](11_smaller.ipynb) · [All lessons](README.md)
+"""

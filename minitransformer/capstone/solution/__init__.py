@@ -1,0 +1,1 @@
+"""The capstone's reference solution. If you mean to do the capstone, stop reading here."""

@@ -1,0 +1,90 @@
+"""The package's scheduler on a pretend device, for lesson 10. No model runs, so it is exact."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from matplotlib.patches import Patch
+
+from minitransformer.colours import COMPUTED, WHOLE_MODEL
+from minitransformer.course.diagrams import EMPTY
+from minitransformer.course.notebook import Picture
+from minitransformer.engine import loop
+from minitransformer.engine.scheduler import Job, Scheduler
+from minitransformer.plotting import new_figure
+from minitransformer.store.paged_store import PagedStore
+from minitransformer.store.pages import Pages
+from minitransformer.store.radix import RadixIndex
+
+TOKENS_PER_TICK = 20  # a step takes one tick, or longer if it has more tokens than this
+
+
+class Arrival(NamedTuple):
+    time: float
+    prompt: int  # tokens
+    reply: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Served(Job):
+    arrival: Arrival
+    steps: list[tuple[float, float, bool]] = field(default_factory=list)  # start, end, is a prefill
+    token_times: list[float] = field(default_factory=list)
+
+    def reuse(self, stored: int) -> int:
+        return 0
+
+    def start(self) -> None:
+        pass
+
+    def add_token(self, token: int) -> None:
+        self.tokens.append(token)
+        self.token_times.append(self.steps[-1][1])
+        self.is_over = len(self.token_times) == self.arrival.reply
+
+
+def serve(arrivals: Sequence[Arrival], *, static: bool = False, chunk: int = 10**6) -> list[Served]:
+    """With `static`, nobody joins until the whole batch has ended."""
+    now = 0.0
+    store = PagedStore(RadixIndex(), Pages(16, 10**6), lambda *pages: None, 0, 0, None, lambda: now)
+    scheduler, limits = Scheduler(store, chunk), {"batch_size": 64, "longest_wait": chunk}
+    jobs = [
+        Served(tokens=[0] * each.prompt, scope=None, max_stored=0, arrival=each, **limits)  # type: ignore[arg-type]
+        for each in arrivals
+    ]
+    to_come = sorted(jobs, key=lambda job: job.arrival.time)
+
+    def run(batch: Sequence[Any], count: int) -> list[int]:
+        nonlocal now
+        start, now = now, now + max(1, len(batch) * count / TOKENS_PER_TICK)
+        for job in batch:
+            job.steps.append((start, now, job.is_prefilling))
+        return [0] * len(batch)
+
+    while to_come or scheduler.running or scheduler.waiting:
+        if is_idle := not scheduler.running and not scheduler.waiting:
+            now = max(now, to_come[0].arrival.time)
+        while to_come and to_come[0].arrival.time <= now and (is_idle or not static):
+            scheduler.waiting.append(to_come.pop(0))
+        loop.step(scheduler, run)
+    return jobs
+
+
+def draw(panels: Mapping[str, Sequence[Served]]) -> Picture:
+    figure, row = new_figure(len(panels), stacked=True, sharex=True)
+    for axes, (title, jobs) in zip(row, panels.items(), strict=True):
+        for place, job in enumerate(jobs):
+            arrived = job.arrival.time
+            axes.barh(place, job.token_times[-1] - arrived, 0.6, arrived, color=EMPTY)
+            for start, end, is_prefill in job.steps:
+                colour = COMPUTED if is_prefill else WHOLE_MODEL
+                axes.barh(place, end - start, 0.6, start, color=colour, edgecolor="white", lw=0.5)
+        axes.set_yticks(range(len(jobs)), [chr(ord("A") + place) for place in range(len(jobs))])
+        axes.invert_yaxis()
+        axes.grid(False, axis="y")
+        axes.set(title=title, ylabel="request")
+    row[-1].set_xlabel("time (ticks)")
+    kinds = {"waiting": EMPTY, "prefill": COMPUTED, "decode": WHOLE_MODEL}
+    patches = [Patch(color=colour, label=name) for name, colour in kinds.items()]
+    figure.legend(handles=patches, loc="outside lower center", ncols=3, frameon=False)
+    return Picture(figure, "A timeline for each request, of its waits, its prefill and its decodes")
