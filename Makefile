@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-peers test-lessons test-gpu-compile lint record lessons notebooks
+.PHONY: demo test test-peers test-lessons test-gpu-compile lint record lessons notebooks site test-site
 
 demo: .venv/has-package
 	$(BIN)/minitransformer demo $(ARGS)
@@ -18,6 +18,13 @@ notebooks: .venv/has-lessons
 
 test-lessons: .venv/has-lessons
 	$(BIN)/pytest --numprocesses auto tests/notebooks $(ARGS)
+
+site: .venv/has-site
+	$(BIN)/python -m website.build
+
+# Needs Chromium, and downloads SmolLM2.
+test-site: site
+	$(BIN)/pytest tests/website $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto $(ARGS)
@@ -47,7 +54,7 @@ lint: .venv/has-dev
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/has-dev .venv/has-peers .venv/has-lessons: .venv/has-%: .venv/has-package
+.venv/has-dev .venv/has-peers .venv/has-lessons .venv/has-site: .venv/has-%: .venv/has-package
 	$(INSTALL) --editable '.[dev,$*]'
 	@touch $@
 

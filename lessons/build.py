@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 import time
+import tomllib
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +20,11 @@ _MACHINE_PATH = re.compile(
 )
 
 
+def repository() -> str:
+    settings = tomllib.loads((LESSONS.parent / "pyproject.toml").read_text(encoding="utf-8"))
+    return settings["tool"]["minitransformer"]["repository"]
+
+
 def notebook_path(source: Path) -> Path:
     return LESSONS / f"{source.stem}.ipynb"
 
@@ -27,6 +33,7 @@ def from_source(source: Path) -> nbformat.NotebookNode:
     """The lesson's cells, with the shared set-up cell after its opening text."""
     cells = jupytext.read(source, fmt="py:percent").cells
     setup = (LESSONS / "setup_cell.py").read_text(encoding="utf-8").strip()
+    setup = setup.replace('REPOSITORY = ""', f'REPOSITORY = "{repository()}"')
     cells.insert(1, nbformat.v4.new_code_cell(setup))
     for number, cell in enumerate(cells):
         cell.id = f"cell-{number}"  # the same on every build, for small diffs

@@ -8,8 +8,8 @@ A *tokenizer* cuts a prompt into *tokens*, pieces of words. A language model of 
 alone. Attention is the single exception: the one place where a token can learn about another. Every
 cache in this course exists because of a detail in how it does so.
 
-You need Python, and to know what a dot product and a matrix product are. Allow 25 minutes. Run
-each cell with Shift+Enter.
+You need Python and a little NumPy, and to know what a dot product and a matrix product are. Allow
+25 minutes. Run each cell with Shift+Enter.
 
 **Predict first.** A model has read "the cat sat on the", and has worked out how much each of those
 five tokens attends to each other one. Now " mat" is appended. Of the 25 numbers that it had
@@ -57,7 +57,9 @@ Why $\sqrt{H}$? A dot product adds up $H$ terms. If each is about 1 in size, wit
 they partly cancel, and the sum's typical size is $\sqrt{H}$. Without the division, wider heads
 would give larger scores, and the softmax would put nearly all of the weight on one token.
 
-Notice that the sums stop at $i$. Here it all is in code, one token at a time.
+Notice that the sums stop at $i$. Here it all is in code, one token at a time. In NumPy, `@` is the
+matrix product and `.T` transposes. `axis=-1` works along each row. `keepdims` leaves the result as
+a column, which NumPy then repeats across the row. In an index, `...` stands for all the other axes.
 """
 
 

@@ -3,8 +3,9 @@ r"""
 # 2. What is in a transformer?
 
 A language model can seem too large a thing to write yourself. It is large because of its *weights*,
-the numbers that training has set. The program that uses them is short. In this lesson you write all
-of it in NumPy, run it on a real model's weights, and get the package's own answer.
+the numbers that training has set. (They are not lesson 1's attention weights, which are worked out
+anew for each text.) The program that uses them is short. In this lesson you write all of it in
+NumPy, run it on a real model's weights, and get the package's own answer.
 
 You need attention, from lesson 1. Allow 40 minutes. The first run downloads SmolLM2 (270 MB).
 
@@ -126,7 +127,8 @@ diagrams.turns()
 r"""
 A head has 64 numbers, so it has 32 such planes: number $i$ is paired with number $i + 32$. Each
 plane turns at a speed of its own, like the hands of a clock. The fast ones tell neighbours apart,
-and the slow ones tell near from far.
+and the slow ones tell near from far. The config's `rope_base`, here 100,000, is about how many
+times slower the slowest is.
 """
 
 
@@ -273,7 +275,8 @@ tokens: `before_attention` is the two green boxes above the pink one in the firs
 
 Count a model's weights from its config alone, the norms' included. The fields that you need are
 `num_layers`, `width`, `mlp_width` (the widened vector's length), `num_heads`, `num_kv_heads`,
-`head_width`, `vocab_size` and `tied_embeddings`. For `config` you should get 134,515,008.
+`head_width`, `vocab_size` and `tied_embeddings`. The query heads' widths happen to add up to
+`width` in SmolLM2, but need not. For `config` you should get 134,515,008.
 """
 
 

@@ -94,8 +94,8 @@ for kept_gb in (0, 32):
 # %% [markdown]
 r"""
 About 15. A token is a few bytes of text, and over a hundred thousand bytes of cache. The last two
-lines show the choice that a server faces: memory that holds old prompts in the hope of reuse is
-memory that running requests cannot have.
+lines show that old prompts, kept in the hope of reuse, draw on the same memory as running requests.
+Servers such as vLLM let the running ones win, so the busier a server is, the less it remembers.
 
 ## Why the buffers do not grow
 
@@ -156,7 +156,8 @@ assert not cache.keys[0].is_deleted()
 # %% [markdown]
 r"""
 The package does not donate unless asked, so that you can run a notebook cell twice. Here is the
-price, on four of SmolLM2's layers. The context stays short, and only the empty space grows.
+price, on four of SmolLM2's layers. The context stays short, since `truncated(0)` cuts the cache
+back to no tokens. Only the empty space grows.
 """
 
 # %% tags=["timed"]

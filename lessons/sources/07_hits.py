@@ -144,9 +144,9 @@ charts.timelines(
 r"""
 The grey bars are the same length, give or take noise. A hit makes the reply *start* sooner, and
 does not make its own steps any faster. (On a busy server it does help everyone's replies to flow,
-since they no longer wait behind the prefill that it skipped. Lesson 10 shows that.) With $P$ for
-the prefill's time and $D$ for a decode step, the share of the whole request that is saved, for a
-reply of $m$ tokens, is
+since they no longer wait behind the prefill that it skipped. Lesson 10 shows that wait.) With $P$
+for the prefill's time and $D$ for a decode step, the share of the whole request that is saved, for
+a reply of $m$ tokens, is
 
 $$\frac{P_\text{cold} - P_\text{hit}}{P_\text{cold} + (m - 1)\,D}.$$
 

@@ -137,7 +137,7 @@ engine.show_store()
 # %% [markdown]
 r"""
 Blocks lose less than one block per hit, which is nothing beside a prompt of thousands. In return
-every piece of memory has one size. Either structure gives the same answers.
+every piece of memory has one size. The model's reply is the same with either.
 
 ## Forgetting
 
@@ -175,10 +175,10 @@ At 598 seconds the entry is nearly ten minutes old and still alive, because it w
 ## Or keep it on disk
 
 What does not fit in memory could go to a disk. Is reading it back faster than computing it again?
-SmolLM2 takes over 200 million FLOPs to make a token's 46 kB of KV. So a drive that reads 1 GB a
-second keeps up with a device that does 4,000 billion FLOPs a second. That is far more than a
-laptop's CPU can do, and far less than a large GPU can. We try it on four of SmolLM2's layers. Each
-request gets a new engine, with nothing in memory.
+SmolLM2 takes over 200 million FLOPs to make a token's KV, which is 46 kB in float32. So a drive
+that reads 1 GB a second keeps up with a device that does 4,000 billion FLOPs a second. That is far
+more than a laptop's CPU can do, and far less than a large GPU can. We try it on four of SmolLM2's
+layers. Each request gets a new engine, with nothing in memory.
 """
 
 # %% tags=["timed"]
@@ -303,17 +303,18 @@ r"""
 Under round robin, all four fill up with the same popular documents. Routing makes their memories
 add up. Its price is an uneven load, so real routers weigh the one against the other.
 
-The largest of the stores in the figure would not even fit on one accelerator, and that memory has
-other uses. Every running request needs KV of its own, so what the store holds is taken from them.
-And a second model cannot use the first one's KV: two models that share a budget store the same
-documents twice, and push each other out.
+The largest of the stores in the figure would not even fit on an 80 GB accelerator, and that memory
+has other uses. Every running request needs KV of its own, and vLLM and SGLang evict stored prefixes
+to find it. So a store survives only while few enough requests run. And a second model cannot use
+the first one's KV: two models that share a budget store the same documents twice, and push each
+other out.
 """
 
 # %%
 free_bytes = 64e9  # an 80 GB accelerator, less 16 GB of weights
 for capacity in (0, 100_000, 300_000):
     running = (free_bytes / bytes_per_token - capacity) // 8000
-    print(f"a store of {capacity:7,} tokens leaves room for {running:.0f} requests of 8,000 tokens")
+    print(f"a store of {capacity:7,} tokens survives {running:.0f} requests of 8,000 at once")
 
 # A trace is a list of arrivals, each with its token ids. Send every other one to a second model:
 # a first id that stands for the model keeps the two apart, as the store does.

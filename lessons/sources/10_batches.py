@@ -7,8 +7,8 @@ for its keys and values (its *KV*), and each wants its next token now. In this l
 page table that fits them into memory, and watch the scheduler that shares out the time. These are
 the ideas behind servers such as vLLM and SGLang.
 
-You need *prefill*, which reads a prompt, and *decode*, which writes one token (lesson 4). Allow 40
-minutes. The first run downloads SmolLM2 (270 MB).
+You need *prefill*, which reads a prompt, and *decode*, which writes one token (lesson 4), and why
+only a prefix can be shared (lesson 6). Allow 40 minutes. The first run downloads SmolLM2 (270 MB).
 
 **Predict first.** A decode step for one person takes 20 ms. How long does a step take that writes a
 token for each of 16 people: about 320 ms, about 160, or much less?
@@ -163,7 +163,9 @@ cache_charts.batch_steps(
 # %% [markdown]
 r"""
 Much less than sixteen times. On a GPU, which has far more arithmetic to spare, the line is flatter
-still. That is why memory is precious: the more sequences' KV fits, the cheaper each token is.
+still. That is why memory is precious: the more sequences' KV fits, the cheaper each token is. But
+these sequences are short. Each must still fetch its own KV, so with long contexts a batch saves
+less.
 
 ## Who runs next
 
@@ -189,8 +191,8 @@ timeline.draw(batching)
 # %% [markdown]
 r"""
 Under static batching, C and D wait for A's long reply, although there is room for them. Under
-continuous batching they start at once. But look at A's row: it now has gaps. While a newcomer is
-prefilled, A's reply stands still.
+continuous batching they start at once. But look at A's row: it now has more gaps. While a newcomer
+is prefilled, A's reply stands still.
 
 With a long prompt that gap would be seconds long. The cure is *chunked prefill*. A prefill can
 resume from its own KV, just as a hit does, so we cut it into chunks and let the decodes run in
@@ -222,7 +224,8 @@ guesses together. Keep them up to the first that the model would not have chosen
 out of the cache. This is *speculative decoding*.
 
 Guesses can come from a smaller model, or from the text itself. In *prompt lookup*, we find where
-the last few tokens came before, and guess that the same will follow.
+the last few tokens came before, and guess that the same will follow. `all_logits=True` gives a row
+of logits for every token that is run, and not only for the last.
 """
 
 # %%
@@ -304,7 +307,7 @@ r"""
 - Pages waste almost no memory, and let sequences share a prefix without copying it.
 - A batch costs far less than its members would apart, because the weights are fetched once.
 - Continuous batching shortens the wait for a first token. Chunked prefill keeps replies flowing.
-- Speculation fills a step with guesses, and never changes the text.
+- Speculation fills a step with guesses. Greedy text stays the same, rounding aside.
 
 You now know all that you need for [the capstone](README.md#the-capstone), in which you write an
 engine of your own.

@@ -7,7 +7,8 @@ device can serve. There are two ways to shrink it without training a new model: 
 or keep fewer bits of each number. Unlike everything so far, both change the model's answers. In
 this lesson you measure by how much.
 
-You need attention, from lesson 1. Allow 30 minutes. The first run downloads SmolLM2 (270 MB).
+You need attention, logits and RoPE (lessons 1 and 2), and the KV cache (lesson 4). Allow 30
+minutes. The first run downloads SmolLM2 (270 MB).
 
 **Predict first.** You can keep 68 tokens of a text of 512. One choice is the latest 68. Another is
 the latest 64, and the text's very first 4. Which predicts the text
@@ -39,6 +40,7 @@ evenly among 20 tokens. Lower is better.
 
 `model(inputs, attention=...)` runs a function of ours in place of attention, in every layer. Its
 arrays have an axis for heads, and the queries have two, since heads come in groups (lesson 2).
+`now` is the queries' positions, and `then` the keys'.
 """
 
 
@@ -78,7 +80,7 @@ diagrams.sinks_and_window()
 
 # %%
 def keeping(sinks, window):
-    def attention(queries, keys, values, now, then):  # the queries' positions, and the keys'
+    def attention(queries, keys, values, now, then):
         is_kept = (then < sinks) | (now[:, None] - then < window)
         scores = np.where(is_kept, causal_scores(queries, keys, now, then), -np.inf)
         return jax.nn.softmax(scores) @ values[:, None]
@@ -111,7 +113,8 @@ sink*. Take it away, and all that weight lands on tokens that the head meant to 
 
 The masks above saved no memory. `mt.evict` really drops tokens from a cache, and closes up the
 gaps. A key has its position turned into it by RoPE, so `evict` turns each kept key to its new
-position. Here the 512 tokens pass through a cache of 96 slots, 32 at a time.
+position. Here the 512 tokens pass through a cache of 96 slots, 32 at a time. `all_logits=True`
+gives the logits of every token in a piece.
 """
 
 # %%
@@ -128,7 +131,8 @@ print(f"all the tokens would take {len(inputs) * model.config.kv_bytes_per_token
 
 # %% [markdown]
 r"""
-That could go on for ever, and stay fluent. But it is no long memory: what was dropped is forgotten.
+That is a little better than the mask, because a token here sees up to 96 others. It could go on for
+ever, and stay fluent. But it is no long memory: what was dropped is forgotten.
 
 ## Fewer bits
 
@@ -151,7 +155,8 @@ cache_charts.magnitudes(
 r"""
 Keys and values are not alike. The keys have stripes: a few channels are large for every token. A
 group that runs along one *token's* vector has those mixed in with the rest. A group that runs down
-one *channel* keeps them apart. The values' stripes are far fainter.
+one *channel* keeps them apart. The values have a stripe too, but mind the titles: theirs stands out
+far less.
 
 We need a finer measure now, since a small random error can even lower the perplexity, by luck. *KL
 divergence* compares all the probabilities, $p$ before and $q$ after, as
@@ -199,8 +204,9 @@ and values per token. Values are better per token because attention rests on a f
 then has its own range, which no other token's large numbers can stretch.
 
 There is a catch. A channel's range depends on tokens that have not yet come, and our experiment
-peeked at them. Real systems keep the newest keys exact until their group is full.
-The package takes the simple course: 8 bits, per token, with a range that is even about 0.
+peeked at them. KIVI, the method that these groups come from, keeps the newest keys exact until
+their group is full. The package takes the simple course: 8 bits, with one range for a token's whole
+vector, from $-m$ to $m$.
 """
 
 # %%
@@ -211,7 +217,8 @@ print(f"int8 is {saving:.2f} times smaller; its KL is {divergence(log_chances(sm
 
 # %% [markdown]
 r"""
-It is a little short of four times, because each vector's range takes four bytes of its own.
+It is a little short of four times, because each vector's $m$ takes four bytes of its own. Its KL is
+above the table's, since its groups are larger and its ranges wider.
 
 ## Exercise
 

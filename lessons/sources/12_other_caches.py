@@ -32,8 +32,8 @@ r"""
 Each layer below is one function. It takes a token's vector `x` and what it has `kept`, and returns
 its output and what it keeps now. To stay short, they have random weights and no positions.
 
-The first is the *full* layer that you know, with 4 heads that are 8 wide. `query_matrices @ x`
-gives all the heads' queries at once.
+The first is the *full* layer that you know, with 4 heads that are 8 wide. With only one vector at a
+time, we write the matrix first: `query_matrices @ x` gives all the heads' queries at once.
 """
 
 # %%
@@ -74,9 +74,10 @@ def windowed(x, kept):
 # %% [markdown]
 r"""
 A **latent** layer first squeezes each token's vector into a short one, the *latent*. All the heads'
-keys and values are made from that. So it need keep only the latents. (Real ones avoid widening them
-again at each step, by folding those matrices into the query's and the output's. They also keep a
-small extra key, which carries the position.)
+keys and values are made from that. So it need keep only the latents. DeepSeek calls this multi-head
+latent attention, or MLA. (Real ones avoid widening them again at each step, by folding those
+matrices into the query's and the output's. They also keep a small extra key, which carries the
+position.)
 """
 
 # %%
@@ -98,7 +99,9 @@ $$\sum_j (q \cdot k_j)\, v_j \;=\; q \Big( \sum_j k_j\, v_j^\top \Big),$$
 
 where $k_j\, v_j^\top$ is the matrix of every number of the key times every number of the value. The
 sum in brackets does not depend on the query. So keep that one matrix, the *state*, and add each new
-token to it. Real ones also let the old state fade, by an amount that they learn.
+token to it. The old state is also made to fade: here by 0.95 at each token, and in real ones by an
+amount that they learn. Mamba and linear attention are layers of this kind. A *hybrid* model has
+some of them, and some full layers.
 """
 
 
@@ -206,8 +209,8 @@ for gap in (16, 512, 8192):
 # %% [markdown]
 r"""
 So an engine must choose between memory and work. A checkpoint for every page of 16 tokens would be
-far larger than the full cache that the design set out to avoid. Engines keep a few, at likely
-places such as the end of a prompt.
+far larger than the full cache that the design set out to avoid. So engines keep them sparsely:
+every few hundred tokens, or at likely places such as the end of a prompt.
 
 For windows there is a second cure, which this package takes: keep every token's KV anyway, and only
 skip *reading* what is behind the window. A hit can then end at any token. The window saves time,

@@ -75,10 +75,12 @@ def user(*blocks):
 # %% [markdown]
 r"""
 Every token of a prompt is billed in one of three ways. We start with Anthropic's. It is **read**
-from the cache, at a tenth of the price or less. It is **written** to the cache, at 1.25 times the
-price. Or it is **plain**. Note that `input_tokens` counts only the plain ones.
+from the cache, at a tenth of the price or less (a twentieth, on this lesson's model). It is
+**written** to the cache, at 1.25 times the price. Or it is **plain**. Note that `input_tokens`
+counts only the plain ones.
 
-A request is laid out as tools, then system text, then messages, each made of *blocks*, such as a
+A request is laid out as *tools* (descriptions of functions that the model may call), then *system*
+text (your instructions), then the messages of the conversation. Each is made of *blocks*, such as a
 piece of text or a picture. A *marker* on a block says "cache everything up to the end of this
 block". The providers' guides call it a *cache breakpoint*.
 """
@@ -157,19 +159,21 @@ for title, layout in layouts.items():
 assert [rows[-1][1][0] > 0 for rows in panels.values()] == [False, False, True]
 for title, rows in panels.items():
     read, written, plain = rows[-1][1]
-    print(f"{title}: the last costs {0.1 * read + 1.25 * written + plain:,.0f} plain tokens' worth")
+    print(f"{title}: the last costs {0.05 * read + 1.25 * written + plain:,.0f} plain tokens")
 request_bars(panels)
 
 # %% [markdown]
 r"""
-Neither does. A marker after text that changes writes an entry that nobody asks for again, so the
-first layout costs *more* than the second, though its prompt is a little shorter. Reordering alone
-caches nothing. It takes both: **fixed text first, and a marker where it ends**. The model does see
-a different prompt now, so check that its replies are still good.
+Neither of the two in your prediction gets reads. A marker after text that changes writes an entry
+that nobody asks for again, so the first layout costs *more* than the second, though its prompt is a
+little shorter. Reordering alone caches nothing. It takes both: **fixed text first, and a marker
+where it ends**. The model does see a different prompt now, so check that its replies are still
+good.
 
 ## Six more ways to read 0
 
-Take the good request, send it once, and then send it again with one thing changed.
+Take the good request, send it once, and then send it again with one thing changed. A *workspace* is
+a division of your account with the provider.
 """
 
 # %%
@@ -203,9 +207,9 @@ r"""
 The usage tells you which family you are in.
 
 - **Written every time, never read.** The prefix changes, or the entry is gone or is someone else's.
-  Tools come first, so even two swapped fields in a schema lose everything. An entry lives five
-  minutes from its last use, or an hour with `"ttl": "1h"` in the marker, for twice the price to
-  write.
+  Tools come first, so even two swapped fields in the JSON that describes one lose everything. An
+  entry lives five minutes from its last use, or an hour with `"ttl": "1h"` in the marker, for twice
+  the price to write.
 - **Neither written nor read.** There is no marker, or the marked prefix is under the model's
   minimum. That is 512 tokens for this model, and up to 4,096 for others.
 
@@ -303,9 +307,10 @@ print(as_text(explain(parse_log(json.dumps(log)))))
 # %% [markdown]
 r"""
 One fault can hide another, so mend what you can see and look again: `check` runs `explain` on your
-requests. (Two tools have only two orders, so their shuffling shows as one miss.) Copy the function
-below, and change it until 90% of its tokens are read. The model must still be given the tools, the
-handbook, the questions, the answers and the time. `fixed_first` takes `marker="5m"` or `"1h"`.
+requests. (Two tools have only two orders, so their shuffling shows as one miss.) Copy the body of
+`broken_request` into the function below, and change it until 90% of its tokens are read. The model
+must still be given the tools, the handbook, the questions, the answers and the time. `fixed_first`
+takes `marker="5m"` or `"1h"`.
 """
 
 

@@ -7,9 +7,10 @@ though on some it costs half. But not every token is cached, not every request h
 often costs extra. In this lesson you derive the bill, find where caching starts to pay, and test
 some popular advice. Allow 30 minutes. You need no API key and no download.
 
-Three words, if you skipped lesson 13. A prompt's shared *prefix* is **written** to the cache on a
+A few words, if you skipped lesson 13. A prompt's shared *prefix* is **written** to the cache on a
 miss and **read** on a hit. The rest of the prompt is **plain**. An entry has a *lifetime*, which
-starts again at each read.
+starts again at each read. A *marker* in the request says where the prefix ends, and one that is
+under the model's *minimum* length is not cached.
 
 **Predict first.** A job sends the same long prompt every 20 minutes. You turn on caching, with the
 default lifetime of five minutes. What happens to the prompt's cost: down 90%, down a little, no
@@ -114,6 +115,8 @@ r"""
 OpenAI's models before GPT-5.6 have no write fee, so $w = 1$ and caching can never lose. But on
 gpt-4o a read is half price, not a tenth. Which scheme is the better depends on how much repeats.
 Each model is shown against its own uncached price, so this compares the schemes, not the models.
+(The *Batch API*, further down, sells requests at half price to those who can wait for hours. It has
+nothing to do with lesson 10's batches.)
 """
 
 # %%
@@ -136,7 +139,8 @@ do not multiply; from GPT-5 on they do.)
 ## Three pieces of advice
 
 **"Pad a short prefix up to the minimum."** A prefix of $p$ tokens under the minimum $m$ costs $p$.
-Padded, it costs $m\,(h\,r + (1 - h)\,w)$. So padding pays whenever $p$ is more than that.
+Padded, it costs $m\,(h\,r + (1 - h)\,w)$. So padding pays whenever $p$ is more than that. Each
+model has its own $m$ and $r$.
 """
 
 # %%
@@ -199,7 +203,8 @@ r"""
 
 Most money is lost not to lifetimes but to a prefix that changes. `explain` prices a log of requests
 under the provider's rules, with estimated tokens. Here are 200 requests, ten seconds apart, with
-the same content arranged in different ways. Each has a marker on its system text.
+the same content arranged in different ways. Each has a marker on its system text. The model is
+Sonnet 5.5, on which a read costs a twentieth.
 """
 
 # %%

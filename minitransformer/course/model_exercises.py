@@ -88,7 +88,10 @@ count_weights = Exercise(
     solutions.count_weights,
     lambda: zip(_configs()),
     {
-        "That leaves out the norms. Each has `width` weights.": ("norms = 2 * c", "norms = 0 * c"),
+        "That leaves out each layer's two norms. Each has `width` weights.": (
+            "norms = 2 * c",
+            "norms = 0 * c",
+        ),
         "There is one more norm, after the last layer.": (
             "+ 1) * config.width",
             "+ 0) * config.width",
@@ -96,6 +99,14 @@ count_weights = Exercise(
         "Keys and values have only `num_kv_heads` heads.": (
             "config.num_kv_heads",
             "config.num_heads",
+        ),
+        "That leaves out all the norms: two in each layer, and one after the last.": (
+            "+ norms) + ends",
+            ") + ends - config.width",
+        ),
+        "The query heads' widths need not add up to `width`: use num_heads x head_width.": (
+            "(heads * config.head_width",
+            "(2 * config.width + 2 * config.num_kv_heads * config.head_width",
         ),
         "The feed-forward network has three matrices: gate, up and down.": ("3 * c", "2 * c"),
         "With `tied_embeddings`, one table serves at both ends.": ("1 if", "2 if"),

@@ -82,6 +82,10 @@ pages_needed = Exercise(
             "[:end]",
             "[end - page_size : end]",
         ),
+        "The same tokens at the same place are not enough: all before them must be the same.": (
+            "tuple(prompt[:end])",
+            "(end, *prompt[end - page_size : end])",
+        ),
         "A page that is part full cannot be shared: each sequence will write its own next token.": (
             "for prompt in prompts)",
             "for prompt in set(map(tuple, prompts)))",
@@ -90,7 +94,7 @@ pages_needed = Exercise(
 )
 slots_to_keep = Exercise(
     solutions.slots_to_keep,
-    lambda: product(range(12), (0, 1, 4), (1, 3, 5)),
+    lambda: product(range(12), (0, 1, 4), (3, 1, 5, 0)),
     {
         "In a short cache, sinks and window overlap. List each slot once, and none below 0.": (
             "[slot for slot in range(length) if slot < sinks or slot >= length - window]",
@@ -106,10 +110,14 @@ resume_point = Exercise(
     {
         "A checkpoint at exactly `shared` tokens can be used.": ("min(shared,", "min(shared - 1,"),
         "The prompt's last token must be run, to get its logits.": ("length - 1", "length"),
+        "A state cannot be cut back, even by one token. Use an earlier checkpoint.": (
+            "min(shared, length - 1)]\n    return max(usable, default=0)",
+            "shared]\n    return min(max(usable, default=0), length - 1)",
+        ),
         "With no checkpoint to use, start from 0.": (", default=0", ""),
         "A state cannot be cut back to any token. Only a checkpoint will do.": (
-            "return max(",
-            "return most\n    max(",
+            "max(usable, default=0)",
+            "min(shared, length - 1)",
         ),
     },
 )

@@ -110,8 +110,8 @@ def slots_to_keep(length: int, sinks: int, window: int) -> list[int]:
 
 
 def resume_point(checkpoints: list[int], shared: int, length: int) -> int:
-    most = min(shared, length - 1)
-    return max((checkpoint for checkpoint in checkpoints if checkpoint <= most), default=0)
+    usable = [each for each in checkpoints if each <= min(shared, length - 1)]
+    return max(usable, default=0)
 
 
 def build_request(answers: dict[str, str], time: str, tools: list[Json]) -> Json:
