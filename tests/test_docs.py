@@ -25,3 +25,13 @@ def test_links_exist():
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_imports_go_the_way_that_the_diagram_says():
+    diagram = (ROOT / "docs/architecture.md").read_text("utf-8").split("```")[1]
+    folders = re.findall(r"\w+", diagram)
+    assert set(folders) == {path.parent.name for path in ROOT.glob("minitransformer/*/__init__.py")}
+    for place, folder in enumerate(folders):
+        for path in (ROOT / "minitransformer" / folder).rglob("*.py"):
+            imported = re.findall(r"from minitransformer\.(\w+)", path.read_text("utf-8"))
+            assert not set(imported) & set(folders[:place]), path

@@ -4,12 +4,15 @@ This is no sandbox: a student's code can do whatever the person who grades it ca
 """
 
 import ast
+import faulthandler
 import importlib
 import json
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -63,19 +66,22 @@ def first_fault(theirs: ModuleType, number: int, seed: int) -> str:
 def _in_a_process(folder: Path, number: int, seed: int, most_seconds: float) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         verdict = Path(scratch) / "verdict.json"
-        arguments = map(str, (folder.absolute(), number, seed, verdict))
-        try:
-            # What they print goes to standard error, so that it cannot spoil the JSON.
-            command = [sys.executable, "-P", "-m", __name__, *arguments]
-            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2, timeout=most_seconds)
-        except subprocess.TimeoutExpired:
-            return f"it had not finished after {most_seconds:g} seconds"
-        return json.loads(verdict.read_text()) if verdict.exists() else "it ended Python early"
+        arguments = map(str, (folder.absolute(), number, seed, most_seconds, verdict))
+        started = time.monotonic()
+        # What they print goes to standard error, so that it cannot spoil the JSON.
+        command = [sys.executable, "-P", "-m", __name__, *arguments]
+        with suppress(subprocess.TimeoutExpired):
+            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2, timeout=2 * most_seconds)
+        if verdict.exists():
+            return json.loads(verdict.read_text())
+    if time.monotonic() - started < most_seconds:
+        return "it ended Python early"
+    return f"it had not finished after {most_seconds:g} seconds. Where it was is shown above"
 
 
 def _fault_in_folder(folder: Path, number: int, seed: int) -> str:
     if not (file := folder / f"{STAGES[number]}.py").is_file():
-        return "the file is missing. `minitransformer capstone start` writes any that are"
+        return "the file is missing. `minitransformer capstone start` will write it again"
     try:
         if "minitransformer" in _imported_by(file):
             return "it imports minitransformer, where the work should be your own"
@@ -97,6 +103,7 @@ def _imported_by(file: Path) -> set[str]:
 
 
 if __name__ == "__main__":
-    _folder, _number, _seed, _verdict = sys.argv[1:]
+    _folder, _number, _seed, _seconds, _verdict = sys.argv[1:]
+    faulthandler.dump_traceback_later(float(_seconds), exit=True)  # even if our parent is killed
     _fault = _fault_in_folder(Path(_folder), int(_number), int(_seed))
     Path(_verdict).write_text(json.dumps(_fault))

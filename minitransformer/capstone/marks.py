@@ -1,6 +1,7 @@
 """What each stage must do. Each function raises `Wrong` at the first thing that it does not."""
 
 import gc
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from types import FunctionType, ModuleType
@@ -27,7 +28,10 @@ def mark_model(theirs: Any, model: Model, random: Random) -> None:
     tokens, layer = _tokens(model, random, 5), config.num_layers - 1
     x, positions = model.embed(tokens), random.integers(1, 40, 5)
     _same("embed's result", own.embed(list(tokens)), x)
-    for where, at in [("at position 0, where nothing turns", 0 * positions), ("", positions)]:
+    for where, at in [
+        ("at position 0, where only the norm, the matrices and the heads matter", 0 * positions),
+        ("", positions),
+    ]:
         queries, keys, values = expected = model.before_attention(layer, x, at)
         found = _parts(own.before_attention(layer, x.copy(), at.copy()), "queries, keys, values")
         for name, *pair in zip(("queries", "keys", "values"), found, expected, strict=True):
@@ -73,24 +77,33 @@ def mark_store(theirs: Any, model: Model, random: Random) -> None:
             earlier = sent[-random.integers(1, min(now, 4) + 1)] if sent else []
             tokens = earlier[: random.integers(0, 16)] + random.integers(0, 3, now % 4 * 2).tolist()
             sent.append(tokens := tokens or [7])
-            when = f"{tokens}, with room for {room} tokens (the latest saved: {sent[-5:-1]})"
-            stored = index.peek(tokens)
-            logits = theirs.read_prompt(
-                store, partial(stage3_prefill.prefill, watched := Watched(model)), list(tokens)
-            )
+            when = f"{tokens}, with room for {room} tokens (saved just before: {sent[-5:-1]})"
+            stored, watched = index.peek(tokens), Watched(model)
+            _finds(store, tokens, stored, f"before {when}", model)
+            prefill = partial(stage3_prefill.prefill, watched)
+            logits = theirs.read_prompt(store, prefill, list(tokens))
             _same(f"the logits for {when}", logits, stage1_model.plain_pass(model, tokens)[-1])
             _one_pass(f"read_prompt for {when}", watched, max(len(tokens) - stored, 1))
             start, end, _ = index.make_room(tokens, room, now)
             index.insert(tokens[:end], [0] * (end - start), now)
-            kept = store.longest_prefix([*tokens, 9])
-            _same_cache(f"longest_prefix after saving {when}", kept, _cache_of(model, tokens[:end]))
-            held = _array_bytes(store) // model.config.kv_bytes_per_token
-            if held > index.num_tokens:
+            _finds(store, [*tokens, 9], end, f"after saving {when}", model)
+            if (held := _array_bytes(store) // model.config.kv_bytes_per_token) > room:
                 raise Wrong(
-                    f"after saving {when}, the store's arrays take the memory of {held} tokens, "
-                    f"where {index.num_tokens} would do. A shared token is held once, in float32, "
-                    "and a slice that is not copied keeps its whole array alive"
+                    f"after saving {when}, the store's arrays take the memory of {held} tokens. "
+                    "Has it forgotten enough? Is each token held once, in float32? "
+                    "A slice that is not copied keeps its whole array alive"
                 )
+
+
+def _finds(store: Any, tokens: list[int], count: int, when: str, model: Model) -> None:
+    found = store.longest_prefix(list(tokens))
+    with suppress(TypeError, IndexError):  # `_same_cache` will say what is wrong with its shape
+        if (length := np.shape(found[0][0])[1]) != count:
+            raise Wrong(
+                f"longest_prefix {when} should find {count} token(s), and found {length}. "
+                "Check which tokens `save` keeps and forgets, and how they are looked up"
+            )
+    _same_cache(f"longest_prefix {when}", found, _cache_of(model, tokens[:count]))
 
 
 def mark_pages(theirs: Any, model: Model, random: Random) -> None:
@@ -117,18 +130,24 @@ def mark_pages(theirs: Any, model: Model, random: Random) -> None:
         pool, before, was_free = [tuple(layer) for layer in right_pool()], deepcopy(tables), free[:]
         arguments = list(tokens), list(lengths), tables, pool, free, size
         logits = theirs.decode_batch(watched := Watched(model), *arguments)
+        if arguments[1] != lengths:
+            raise Wrong(f"{what} changed `lengths`, which is the caller's to update")
         texts = [[*text, token] for text, token in zip(texts, tokens, strict=True)]
         taken = []
         for old, table, text in zip(before, tables, texts, strict=True):
-            if table[: len(old)] != old or len(table) != (needed := -(-len(text) // size)):
-                raise Wrong(f"after {what}, the table {old} became {table}, for {len(text)} tokens")
-            taken += table[len(old) : needed]
+            needed = -(-len(text) // size)
+            if table[: len(old)] != old or len(table) != needed:
+                raise Wrong(
+                    f"after {what}, the table {old} is {table}. For {len(text)} tokens, that very "
+                    f"list should have {needed} pages"
+                )
+            taken += table[len(old) :]
         if sorted(taken + free) != sorted(was_free):
-            raise Wrong(f"after {what}, `free` should have lost the pages {taken}, and no others")
+            raise Wrong(f"{what} handed out {taken}. Each must leave `free`, and no other page may")
         for row, text in enumerate(texts):
             found = logits[row] if np.shape(logits)[:1] == (len(texts),) else None
             _same(f"row {row} of {what}", found, stage1_model.plain_pass(model, text)[-1])
-        _same(f"the pool after {what}", pool, right_pool())
+        _same_cache(f"the pool after {what} (each is [K, slots, H])", pool, list(right_pool()))
         _one_pass(what, watched, len(texts))
 
 

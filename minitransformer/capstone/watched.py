@@ -19,6 +19,8 @@ class Watched:
         self.rows: list[int] = []  # of each call that used a layer's weights
 
     def embed(self, tokens: Any) -> np.ndarray:
+        if len(tokens) == 0:
+            raise ValueError("there are no tokens to run. Only a token that is run gives logits")
         return self._model.embed(list(tokens))
 
     def before_attention(self, layer: int, x: np.ndarray, positions: Any) -> tuple[np.ndarray, ...]:
@@ -33,6 +35,8 @@ class Watched:
             raise ValueError("queries, keys and values must each be [heads, tokens, H]")
         if np.shape(visible) != (needed := (queries.shape[1], keys.shape[1])):
             raise ValueError(f"visible must have shape {needed}, not {np.shape(visible)}")
+        if not np.isin(visible, (False, True)).all():
+            raise ValueError("visible must hold only True and False")
         return _single(self._model.attend(*map(_single, (queries, keys, values)), visible))
 
     def after_attention(self, layer: int, x: np.ndarray, attended: np.ndarray) -> np.ndarray:
@@ -44,6 +48,10 @@ class Watched:
 
     def unembed(self, x: np.ndarray) -> np.ndarray:
         return self._model.unembed(_single(x))
+
+    @property
+    def weights(self) -> None:
+        raise ValueError("use only model.config and the five methods, so that work can be counted")
 
     def _count(self, x: np.ndarray) -> None:
         if np.ndim(x) != 2:

@@ -14,6 +14,7 @@ from minitransformer import DEFAULT_MODEL
 from minitransformer.checkpoints.chat_template import Message
 from minitransformer.checkpoints.loading import load, load_tokenizer
 from minitransformer.checkpoints.tokenizer import Tokenizer
+from minitransformer.engine.drawing import StoreDrawing
 from minitransformer.engine.ordering import ORDERS, longest_prefix_first
 from minitransformer.engine.prefix_store import PrefixStore
 from minitransformer.engine.reply import Reply, Stream
@@ -22,7 +23,6 @@ from minitransformer.engine.snapshot import Snapshot
 from minitransformer.model.array_checks import checked_tokens
 from minitransformer.model.checks import check_integer, check_type
 from minitransformer.model.transformer import Tokens, Transformer
-from minitransformer.store.drawing import StoreDrawing
 
 DEFAULT_CAPACITY_BYTES = 2**30
 Prompt = str | Tokens
@@ -68,7 +68,7 @@ class Engine:
         return cls(model, load_tokenizer(name), store=store, capacity=capacity)
 
     def generate(self, prompt: Prompt, max_new_tokens: int = 64, **options: Any) -> Reply:
-        """Continue a text or a list of token ids. For the options, see `Options`."""
+        """Continue a text or a list of token ids. docs/usage.md lists the options."""
         request = self.request(prompt, max_new_tokens, **options)
         self._run_all([request], at_once=1)
         return request.reply()

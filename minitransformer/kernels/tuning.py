@@ -1,8 +1,9 @@
 """The sizes and choices that set the speed, by backend. No answer depends on them, beyond rounding.
 
-The CPU's were measured: docs/performance.md says what else was tried. The accelerators' are
-unmeasured. An accelerator is so quick that its danger is standing idle. So its steps are large, and
-a decode is never made to wait for the *host*, which is the CPU that runs Python and hands it work.
+The CPU's were chosen by timing, and the accelerators' are unmeasured.
+
+An accelerator is so quick that its danger is standing idle. So its steps are large, and a decode
+is never made to wait for the *host*, which is the CPU that runs Python and hands it work.
 """
 
 from dataclasses import dataclass
@@ -67,9 +68,10 @@ def _padded(count: int, sizes: tuple[int, ...]) -> int:
 
 
 CPU = Tuning(
-    page_size=32,
-    key_tile=512,
-    chunk_sizes=(20, 32, 64, 128, 208, 256),  # 208 cuts the padding in the widest gap
+    page_size=32,  # 128 would decode only a little faster, and waste four times as much
+    key_tile=512,  # 256 is slower on a long context, and 1,024 on a short one
+    # 208 cuts the padding in the widest gap. 512 would gain too little for one more compilation.
+    chunk_sizes=(20, 32, 64, 128, 208, 256),
     chunk_beside_streams=128,
     batch_sizes=(1, 4, 8, 16),
 )

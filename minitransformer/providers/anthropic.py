@@ -112,7 +112,8 @@ def block_of(part: Part, path: str, section: str, role: str) -> Block:
             raise ValueError(f"{path}.text: required")
         return Block(f"{path}.text", section, role, "text", part.text, part.marker)
     fields, marker = part.fields, part.marker
-    if part.type == "tool_result":  # one form for it. A marker on one of its parts marks the whole
+    if part.type == "tool_result":
+        # Its content may be a string or a list. A marker anywhere in it marks the whole result.
         parts = validated(_Result, fields, path).content
         parts = [Part(type="text", text=parts)] if isinstance(parts, str) else parts or []
         marker = marker or next(filter(None, (each.marker for each in parts)), None)

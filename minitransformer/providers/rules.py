@@ -62,7 +62,7 @@ def decide(positions: Positions, ledger: Ledger, now: float) -> Decision:
                 hit, hit_lifetime = position, entry.lifetime
                 break
 
-    # The last token is always computed, for its logits. Only a prefilled reply brings this in.
+    # The last token is always run. That matters here only if the caller has begun the reply.
     end = read = min(positions.tokens[hit], positions.total - 1) if hit >= 0 else 0
     lifetimes = {positions.names[hit]: hit_lifetime} if hit >= 0 else {}
     written: Counter[int] = Counter()
@@ -72,7 +72,7 @@ def decide(positions: Positions, ledger: Ledger, now: float) -> Decision:
             end, lifetimes[positions.names[position]] = positions.tokens[position], asked
         elif not positions.has_write_fee:
             lifetimes[positions.names[position]] = asked
-        else:  # renewed for nothing, but for no longer than has been paid for
+        else:  # a read renews it for free, so it must not get a longer lifetime than it had
             own = entry_at(position)
             lifetimes[positions.names[position]] = own.lifetime if own else min(asked, hit_lifetime)
     billed = dict(written) if positions.has_write_fee else {}

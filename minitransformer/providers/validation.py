@@ -37,7 +37,7 @@ def validated(kind: type[Checked], value: Any, at: str = "") -> Checked:
         return kind.model_validate(value)
     except ValidationError as failure:
         errors = [(_path(value, error, at), error) for error in failure.errors()]
-    # A value that may be of several types fails as each. The deepest failure is the nearest miss.
+    # A value gets an error for each type that it might be. The deepest is for the one it meant.
     path = max((path for path, _ in errors if path.startswith(errors[0][0])), key=len)
     problems = [error for place, error in errors if place == path]
     raise ValueError(f"{path or 'the body'}: {_problem(problems)}")

@@ -25,9 +25,7 @@ class Pattern:
     prefix: int
     fresh: int = 0
     output: int = 0
-    growth: int = (
-        0  # if not 0, they are a conversation's turns, and the prefix gains so much in each
-    )
+    growth: int = 0  # tokens that the prefix gains at each turn, if this is a conversation
     requests: int = 1000
     hit_rate: float | None = None
     every: float | None = None  # seconds between requests, or between bursts; the mean, if random

@@ -61,7 +61,7 @@ BUGS = [
     (4, ".copy()", "", "keeps its whole array alive"),
     (4, "store.save(tokens, cache)", "pass", "longest_prefix after saving"),
     (5, "np.array(lengths)", "np.arange(len(tokens))", "row 0"),
-    (5, "free.pop()", "free[-1]", "`free` should have lost"),
+    (5, "free.pop()", "free[-1]", "must leave `free`"),
     (5, "if length == len(table) * page_size", "if True", "the table"),
     (5, "np.array(table)[", "np.sort(table)[", "of decode_batch|the pool"),
     (
@@ -70,6 +70,8 @@ BUGS = [
         "keys, values = keys.copy(), values.copy(); keys[:, newest], values",
         "the pool after",
     ),
+    (5, "return model.unembed(x)", "lengths[0] += 1; return model.unembed(x)", "changed `lengths`"),
+    (4, "tokens[:-1]", "tokens", "no tokens to run"),
     (5, "all_slots = []", EACH_ALONE, "in a single call"),
 ]
 
@@ -102,8 +104,21 @@ def test_a_planted_bug_is_caught_on_any_inputs(stage, right, wrong, message):
     assert right in source
     exec(source.replace(right, wrong), vars(theirs))
     for seed in range(4):
-        fault = first_fault(theirs, stage - 1, seed)
+        try:
+            fault = first_fault(theirs, stage - 1, seed)
+        except ValueError as error:
+            fault = str(error)
         assert any(part in fault for part in message.split("|")), fault
+
+
+def test_a_store_may_take_its_room_in_advance():
+    source, theirs = inspect.getsource(solved(4)), ModuleType("theirs")
+    room = "np.zeros((max_tokens * (max_tokens == 1000) // 2, *np.shape(empty)[:3], 8), np.float32)"
+    exec(
+        source.replace("= max_tokens, empty", f"= max_tokens, empty; self.room = {room}"),
+        vars(theirs),
+    )
+    assert first_fault(theirs, 3, seed=0) == ""
 
 
 def test_the_starter_fails_every_stage_and_has_none_of_the_solution(tmp_path):
@@ -142,7 +157,7 @@ def test_a_stage_is_marked_whatever_the_others_do(finished):
 
 def test_a_stage_that_never_ends_is_stopped(tmp_path):
     (tmp_path / "stage1_model.py").write_text("while True: pass")
-    first, second, *_ = grade(tmp_path, 0, most_seconds=3)
+    first, second, *_ = grade(tmp_path, 0, most_seconds=2)
     assert "had not finished" in first.message
     assert "missing" in second.message
 

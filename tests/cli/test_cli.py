@@ -14,12 +14,13 @@ from tests.helpers import python, run, small_model
 def test_demo_reuses_more_with_the_answers_at_the_bottom():
     code, output, errors = run("demo", "--model", "tiny")
     assert code == 0, errors
-    rows = re.findall(r"[=#]{14} +([\d,]+) +[\d,]+ +[\d,]+ ms +[\d,]+ ms +(\S+)", output)
-    cached = [int(row[0].replace(",", "")) for row in rows]
+    rows = re.findall(r"[=#]{14} +([\d,]+) +[\d,]+ +[\d,]+ ms +[\d,]+ ms", output)
+    cached = [int(row.replace(",", "")) for row in rows]
     assert len(rows) == 6
     assert cached[0] == cached[3] == 0
     assert 0 < 2 * cached[1] < cached[4]
-    assert max(float(row[1]) for row in rows) <= 1e-4
+    assert max(map(float, re.findall(r"by at most (\S+)\.\n", output))) <= 1e-4
+    assert all(part in output for part in ("Answer: |ana@", "Email: |bo@", "replies are noise"))
     assert "Compiled in" in output
 
 

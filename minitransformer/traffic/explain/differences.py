@@ -58,7 +58,7 @@ def compare(
         fixed.append(common if common >= FIXED_SHARE * sum(map(len, parts)) else 0)
     last = max((number for number, size in enumerate(fixed) if size), default=0)
     if is_reordered := _is_reordered(old_parts, new_parts, known):
-        # Its fix only puts things in order, so it reaches no further than the next new text.
+        # Reordering can mend only blocks that were sent before, so stop at the first new one.
         last = len(list(takewhile(known.issuperset, new_parts[1:])))
     changed = max(n for n in range(last + 1) if n >= len(old) or old[n].content != new[n].content)
     is_known = map(known.__contains__, chain.from_iterable(new_parts[: last + 1]))

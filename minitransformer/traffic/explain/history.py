@@ -83,7 +83,7 @@ class History:
             place = bisect_left(fork.in_order, new[0].content)
             beside = fork.in_order[max(place - 1, 0) : place + 1]
             found += [fork.children[content].latest for content in beside]
-        # Where a prompt starts with something random, only what comes later shows its kin.
+        # A prompt may start with something random, so look for similar ones by later text too.
         for landmark in sorted(landmarks, key=lambda landmark: len(landmark[1]))[-2:]:
             other = self._latest_with.get(landmark)
             if other is not None and self._requests[other][1][: len(path)] == path:

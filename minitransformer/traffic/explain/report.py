@@ -136,10 +136,7 @@ def _finding(
 
     cause = mode(miss.cause for miss in misses)
     misses = sorted(misses, key=lambda miss: (miss.cause != cause, miss.number not in fix.changed))
-    first, missed = (
-        misses[0],
-        [traffic.requests[miss.number] for miss in misses],
-    )  # an example first
+    first, missed = misses[0], [traffic.requests[miss.number] for miss in misses]
     fixed, earlier = fix.changed.get(first.number, missed[0]), traffic.kin[first.number].earlier
     change = [
         *changes(missed[0].body, fixed.body),

@@ -15,15 +15,15 @@ from minitransformer.traffic.explain.log import Request
 from minitransformer.traffic.explain.replay import FEW, Replay, Step
 from minitransformer.traffic.explain.segments import Segmenter
 
-MOST_BY_DESIGN = 3  # more variants of a prompt than this are one template with a value in it
+MOST_BY_DESIGN = 3  # so many variants may be meant. More suggest one template with a value in it
 
 
 class Told(Enum):
-    """A miss on what was cached is always told. A gain that nobody asked for has to earn it."""
+    """When a miss is worth reporting. Small chances to save would bury the real faults."""
 
-    ALWAYS = auto()
-    IF_COMMON = auto()  # or if it pays
-    IF_IT_PAYS = auto()
+    ALWAYS = auto()  # the user asked for this to be cached, and it was lost
+    IF_COMMON = auto()  # if half of the requests have it, or as below
+    IF_IT_PAYS = auto()  # if it happens more than once, and its fix saves enough to matter
 
 
 @dataclass(frozen=True)

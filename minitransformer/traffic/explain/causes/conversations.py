@@ -9,7 +9,7 @@ from minitransformer.traffic.explain.log import Request
 from minitransformer.traffic.explain.replay import FEW
 
 BATCH = 10  # turns between two prunings, after the fix
-SELDOM = 5  # to prune after so many turns that only appended is as good as it can be done
+SELDOM = 5  # turns. A history that is pruned no more often than this is not at fault
 
 
 def edited_history(case: Case) -> Miss | None:

@@ -10,7 +10,7 @@ from minitransformer.traffic.explain.changes import Place
 from minitransformer.traffic.explain.log import Request
 from minitransformer.traffic.explain.replay import FEW
 
-MOST_GROWTH = 5  # of the list of tools, for it still to be worth sending them all
+MOST_GROWTH = 5  # times. If sending every tool would lengthen the list by more, it is not advised
 _LOST = {"tools": "the whole prompt", "system": "all but the tools", "messages": "the messages"}
 
 
@@ -48,9 +48,8 @@ def other_setting(case: Case) -> Miss | None:
     for name, now in case.prompt.settings.items():
         if (was := case.earlier.prompt.settings.get(name, now)) != now:
             lost = _LOST[now.section]
-            told = (
-                Told.IF_IT_PAYS if name == "prompt_cache_key" else Told.ALWAYS
-            )  # it may be meant to part
+            # A key may be there in order to keep requests apart.
+            told = Told.IF_IT_PAYS if name == "prompt_cache_key" else Told.ALWAYS
             place, detail = (
                 Place(name, None, was.value, now.value),
                 f"when this changes, {lost} must be written again",
