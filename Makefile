@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-peers test-lessons test-gpu-compile lint record lessons notebooks site test-site
+.PHONY: demo test test-slow test-peers test-lessons test-gpu-compile lint record lessons notebooks site test-site
 
 demo: .venv/has-package
 	$(BIN)/minitransformer demo $(ARGS)
@@ -27,7 +27,11 @@ test-site: site
 	$(BIN)/pytest tests/website $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/pytest --numprocesses auto $(ARGS)
+	$(BIN)/pytest --numprocesses auto -m "not slow" $(ARGS)
+
+# The commands end to end, the manual's examples, several devices, and more shapes of model.
+test-slow: .venv/has-dev
+	$(BIN)/pytest --numprocesses auto -m slow $(ARGS)
 
 # Compares with transformers. Installs PyTorch and downloads SmolLM2 and GPT-2.
 test-peers: .venv/has-peers

@@ -11,6 +11,7 @@ WITH_EXAMPLES = ["usage", "experiments", "serving", "bill", "accelerators", "cac
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_EXAMPLES)])
+@pytest.mark.slow
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples

@@ -6,6 +6,7 @@ latent     keeps one short vector for every token, from which all heads' KV is w
 recurrent  keeps one state of a fixed size, however many tokens went into it
 """
 
+import os
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -27,9 +28,11 @@ from minitransformer.model.shapes import SHAPES
 _OLDER_NAMES = {
     **{"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_embd": "hidden_size"},
     **{"n_positions": "max_position_embeddings", "num_kv_heads": "num_key_value_heads"},
+    "kv_channels": "head_dim",
 }
 # Signs of layers that are not described here. To ignore one would give a wrong figure.
 _NOT_KNOWN = re.compile(
+    "full_attn_idx|conv_L|"
     "mamba|ssm_|hybrid|block_types|layers_block|attn_layer|attn_type|kv_shared|cross_attention|"
     "index_head|global_head|linear_attn|is_encoder_decoder|block_configs|attention_layers|attn_config"
 )
@@ -72,8 +75,8 @@ def cache_size(name: str | Path, kv_dtype: str) -> CacheSize:
     """Of a named shape, a hub id, a folder, or a config.json."""
     if isinstance(name, str) and (config := SHAPES.get(name)):
         layer = Layer("full", 2 * config.num_kv_heads * vector_bytes(config.head_width, kv_dtype))
-        return CacheSize(Counter({layer: config.num_layers}), config.context_length)
-    if not (str(name).endswith(".json") and Path(name).is_file()):
+        return CacheSize(Counter({layer: config.num_layers}), None)
+    if not os.path.isfile(name):
         name = checkpoint_folder(name, ["config.json"]) / "config.json"
     return cache_size_from(read_json(Path(name)), kv_dtype)
 

@@ -28,6 +28,10 @@ Capacity = Annotated[
 Dtype = Annotated[str, typer.Option(help="float32, or bfloat16 for half the memory.")]
 KvDtype = Annotated[str | None, typer.Option(help="bfloat16 or int8, for a smaller cache.")]
 StoreDir = Annotated[Path | None, typer.Option(help="Also keep KV here, for later runs.")]
+DiskMb = Annotated[
+    int | None,
+    typer.Option(min=1, help="Room in --store-dir, in MiB. Default: as before, or 8,192."),
+]
 MaxNewTokens = Annotated[int, typer.Option(help="Most tokens in a reply.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
@@ -59,13 +63,16 @@ def generate(
     dtype: Dtype = "float32",
     kv_dtype: KvDtype = None,
     store_dir: StoreDir = None,
+    disk_mb: DiskMb = None,
 ) -> None:
     """Continue a text, with no chat template."""
     from minitransformer.checkpoints.tokenizer import MAX_CHARACTERS
     from minitransformer.cli.loading import load_engine
 
     text = _standard_input().read(MAX_CHARACTERS + 1) if prompt == "-" else prompt
-    engine = load_engine(model, store_dir, capacity=capacity, dtype=dtype, kv_dtype=kv_dtype)
+    engine = load_engine(
+        model, store_dir, disk_mb, capacity=capacity, dtype=dtype, kv_dtype=kv_dtype
+    )
     stream = engine.stream(
         text,
         max_new_tokens,
@@ -96,13 +103,14 @@ def chat(
     dtype: Dtype = "float32",
     kv_dtype: KvDtype = None,
     store_dir: StoreDir = None,
+    disk_mb: DiskMb = None,
 ) -> None:
     """Talk with a model, and see the cached and new tokens of each turn."""
     from minitransformer.cli.chat import run_chat
     from minitransformer.cli.loading import load_engine
 
     run_chat(
-        load_engine(model, store_dir, capacity=capacity, dtype=dtype, kv_dtype=kv_dtype),
+        load_engine(model, store_dir, disk_mb, capacity=capacity, dtype=dtype, kv_dtype=kv_dtype),
         system,
         _standard_input(),
         max_new_tokens=max_new_tokens,
@@ -193,11 +201,11 @@ def serve(
     time_scale: Annotated[float, typer.Option(help="At 60, a minute passes each second.")] = 1,
     log: Annotated[Path | None, typer.Option(help="Append requests and responses here.")] = None,
     store_mb: Annotated[int, typer.Option(help="Memory for stored KV, in MiB.")] = 2048,
-    disk_mb: Annotated[int, typer.Option(help="Room in --store-dir, in MiB.")] = 8192,
     capacity: Capacity = None,
     dtype: Dtype = "float32",
     kv_dtype: KvDtype = None,
     store_dir: StoreDir = None,
+    disk_mb: DiskMb = None,
 ) -> None:
     """Serve Anthropic's and OpenAI's APIs from a local model, under their caching rules."""
     from minitransformer.cli.serve import run_server
@@ -212,7 +220,7 @@ def size(
         str, typer.Argument(help="A Hugging Face id, a folder, a config.json, or 135M, 1B or 8B.")
     ],
     context: Annotated[
-        str | None, typer.Option(help="Tokens in a sequence, as 32k. Default: the model's most.")
+        str | None, typer.Option(help="Tokens in a sequence, as 32k. Default: its most, or 8k.")
     ] = None,
     memory: Annotated[str, typer.Option(help="What there is for KV, as 24GB.")] = "64GB",
     kv_dtype: Annotated[

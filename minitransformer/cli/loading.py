@@ -12,11 +12,18 @@ from minitransformer.engine.prefix_store import PrefixStore
 MOST_BYTES_ON_DISK = 2**30
 
 
-def load_engine(name: str, store_dir: Path | None = None, **options: Any) -> Engine:
+def load_engine(
+    name: str,
+    store_dir: Path | None = None,
+    disk_mb: int | None = None,
+    memory: dict[str, Any] | None = None,
+    **options: Any,
+) -> Engine:
+    """`memory` has the store's other options, and `options` the engine's."""
     keep_compiled_code()
-    if store_dir is not None:
-        options["store"] = PrefixStore(directory=store_dir)
-    return Engine.load(name, **options)
+    disk_bytes = disk_mb and disk_mb * 2**20
+    store = PrefixStore(directory=store_dir, disk_bytes=disk_bytes, **(memory or {}))
+    return Engine.load(name, store=store, **options)
 
 
 def keep_compiled_code() -> None:

@@ -51,7 +51,11 @@ def run_replay(
     if as_json:
         rows = [
             asdict(each)
-            | {"hit_rate": each.hit_rate, "bytes": each.tokens_needed * bytes_per_token}
+            | {
+                "hit_rate": each.hit_rate,
+                "fixed_bytes": size.fixed_bytes,
+                "bytes": each.tokens_needed * bytes_per_token,
+            }
             for each in outcomes
         ]
         print(json.dumps(rows if len(rows) > 1 else rows[0], indent=1))

@@ -10,7 +10,6 @@ from typing import Any
 
 from minitransformer.cli.loading import load_engine
 from minitransformer.cli.terminal import notice, notices, printable
-from minitransformer.engine.prefix_store import PrefixStore
 from minitransformer.model.checks import check_integer, check_number
 from minitransformer.server.app import Routes
 from minitransformer.server.reporting import Reporter
@@ -27,17 +26,14 @@ def run_server(
     log: Path | None,
     store_mb: int,
     store_dir: Path | None,
-    disk_mb: int,
+    disk_mb: int | None,
     engine_options: dict[str, Any],
 ) -> None:
     check_integer("--store-mb", store_mb, minimum=1)
-    check_integer("--disk-mb", disk_mb, minimum=1)
     clock, reporter = scaled_clock(time_scale), Reporter(_show, log)
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
-        store = PrefixStore(
-            max_bytes=store_mb * 2**20, ttl=None, directory=store_dir, disk_bytes=disk_mb * 2**20
-        )
-        engine = load_engine(model, store=store, **engine_options)
+        memory = {"max_bytes": store_mb * 2**20, "ttl": None}
+        engine = load_engine(model, store_dir, disk_mb, memory, **engine_options)
         server = Server(Routes(engine, model, reporter, clock), listener)
         with notices.status("Compiling"):
             engine.warm_up()

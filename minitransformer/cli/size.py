@@ -11,7 +11,7 @@ from minitransformer.traffic.units import counted, parse_bytes, parse_tokens, sh
 
 def run_size(model: str, context: str | None, memory: str, kv_dtype: str, as_json: bool) -> None:
     size, room = cache_size(model, kv_dtype), parse_bytes(memory)
-    tokens = (size.context_length or 1) if context is None else parse_tokens(context)
+    tokens = (size.context_length or 8192) if context is None else parse_tokens(context)
     check_integer("--context", tokens, minimum=1)
     each = size.sequence_bytes(tokens)
     if as_json:

@@ -39,10 +39,12 @@ class Fetch:
         self.store = store
         self._chunks: dict[int, tuple[int, np.ndarray]] = {}  # by start: its end, and its bytes
         self._found: list[Chunk] = []
+        self._in_memory = 0
 
     def look(self, tokens: Sequence[int], scope: Scope, in_memory: int) -> int:
         """How many of the tokens are to be had, from memory and then from disk."""
-        end, self._found = in_memory, list(self.store.disk.find(tokens, scope))
+        end = self._in_memory = in_memory
+        self._found = list(self.store.disk.find(tokens, scope))
         for chunk in self._found:
             if chunk.start + chunk.shared > end:
                 if self._chunks.get(chunk.start, (0,))[0] < chunk.start + chunk.shared:
@@ -54,6 +56,8 @@ class Fetch:
 
     def into_pages(self, lease: Lease, end: int) -> None:
         """Lengthen a lease, which has the pages for it, up to `end`."""
+        if end <= self._in_memory:  # an index of blocks may have rounded the hit down
+            end = lease.length
         for positions, kv in self._pieces(lease.length, end):
             slots = self.store.pages.slots(lease, positions.start, positions.stop)
             self.store.pool.kv = self.store.pool.with_rows(None, slots, kv)

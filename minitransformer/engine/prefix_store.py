@@ -68,12 +68,13 @@ class PrefixStore:
         index: PrefixIndex | None = None,
         *,
         directory: str | Path | None = None,
-        disk_bytes: int = 2**33,
+        disk_bytes: int | None = None,
         disk_ttl: float | None = None,
         tuning: Tuning | None = None,
     ) -> None:
         check_integer("max_bytes", max_bytes, minimum=1)
-        check_integer("disk_bytes", disk_bytes, minimum=1)
+        if disk_bytes is not None:
+            check_integer("disk_bytes", disk_bytes, minimum=1)
         for name, seconds in (("ttl", ttl), ("disk_ttl", disk_ttl)):
             if seconds is not None:
                 check_number(name, seconds)

@@ -27,7 +27,7 @@ class Job(ABC):
     max_stored: int  # how many of its tokens to leave in the store
     # Callers differ in these two: a queue wants large batches, and a stream short pauses.
     batch_size: int  # it starts only while fewer jobs than this are running
-    longest_wait: int  # for each of its tokens, in tokens of someone else's prompt
+    longest_wait: int  # the most tokens of another's prompt that may run between two of its own
     lease: Lease = field(default_factory=Lease)
     is_prefilling: bool = True
     is_over: bool = False  # it has finished, failed or been cancelled
@@ -87,7 +87,8 @@ class Scheduler:
     def _admit(self, job: Job) -> None:
         """Only the first in line may start, so small jobs cannot starve a large one."""
         store, pages = self.store, self.store.pages
-        reused = store.index.whole_blocks(job.reuse(store.index.peek(job.tokens, job.scope)))
+        reused = job.reuse(stored=store.index.peek(job.tokens, job.scope))
+        reused = store.index.whole_blocks(reused)  # for a radix tree, that changes nothing
         needed = pages.needed_for(len(job.tokens)) - reused // pages.size  # whole ones are shared
         if len(self.running) < job.batch_size and needed <= pages.free:
             if job.scope is not None:

@@ -10,6 +10,8 @@ Shapes are written with these letters, in einsums and in annotations such as Flo
     S  slots attended to (keys)   H  width of one head  G  query heads per key/value head
     V  vocabulary
 
+An einsum names each axis: "TH,SH->TS" is `a @ b.T`. A letter that is left off the right is summed.
+
 And some words of JAX's, and of Flax, the library of layers that is imported as `nnx`:
 
     trace        `jax.jit` runs a function once on stand-ins, which have shapes but no values.

@@ -63,7 +63,7 @@ class Step(NamedTuple):
 def run_step(
     model: Transformer, step: Step, keys: Buffers, values: Buffers, read: Callable[..., Array]
 ) -> tuple[Float[Array, "T D"], Buffers, Buffers]:
-    """Each layer writes its new KV into its buffers. Then `read(queries, keys, values)` attends."""
+    """Each layer calls `attend`, which writes its new KV, and then has `read` attend to it all."""
     all_keys, all_values = list(keys), list(values)
 
     def attend(layer: int, queries: Array, new_keys: Array, new_values: Array) -> Array:

@@ -16,6 +16,8 @@ class Config:
     "llama"   RMSNorm    rotary (RoPE)    gated SiLU (SwiGLU)
     "gemma"   RMSNorm    rotary (RoPE)    gated GELU
     "gpt2"    LayerNorm  a learned table  GELU
+
+    SmolLM2 is a "llama", which is the one to follow. GELU is a bend much like SiLU.
     """
 
     family: Literal["llama", "gemma", "gpt2"] = "llama"

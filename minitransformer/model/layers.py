@@ -28,7 +28,7 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMSNorm, or GPT-2's LayerNorm, which also removes the mean and adds a bias."""
+    """Divides by the root of the mean square. GPT-2's also removes the mean, and adds a bias."""
 
     def __init__(self, width: int, config: Config) -> None:
         self.epsilon = config.norm_epsilon

@@ -56,7 +56,7 @@ class Block(nnx.Module):
         )
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if config.family != "gpt2":
+        if config.family != "gpt2":  # in a plain layer, the scale and RoPE's speeds are 1
             queries = rotate(queries * kind.query_scale, positions, *kind.rope)
             keys = rotate(keys, positions, *kind.rope)
         # The query heads, in groups of G that share a key/value head.
@@ -95,7 +95,7 @@ class Transformer(nnx.Module):
         positions = jnp.arange(len(ids))
 
         def attend(layer: int, queries: Array, keys: Array, values: Array) -> Array:
-            windowed = self.config.kind_of(layer).windowed(attention)
+            windowed = self.config.kind_of(layer).windowed(attention)  # a plain layer's is the same
             return windowed(queries, keys, values, positions, positions)
 
         return self.unembed(self.run_layers(ids, positions, attend))
@@ -116,7 +116,7 @@ class Transformer(nnx.Module):
     def embed(
         self, tokens: Int[ArrayLike, "T"], positions: Int[ArrayLike, "T"]
     ) -> Float[Array, "T D"]:
-        """Each token's row of a table. A bad id reads NaN, where JAX would pick some other row."""
+        """`table[tokens]`, except that a bad id reads NaN, where JAX would pick some other row."""
         x = self.token_embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         if self.position_embedding is not None:
             x = x + self.position_embedding[...][positions]

@@ -32,16 +32,16 @@ def load_ledger(disk: Disk | None, now: float) -> Ledger:
         saved = json.loads((disk.folder / "server.json").read_bytes()) if disk else {}
         entries = saved["entries"] if saved["version"] == FORMAT_VERSION else []
         for name, lifetime, last_used in entries:
-            last_used = min(last_used, now)  # the last run's clock may have been sped up
+            last_used -= max(saved["time"] - now, 0)  # that run's clock may have been sped up
             ledger.record(bytes.fromhex(name), Entry(float(lifetime), last_used, last_used))
     return ledger
 
 
-def save_ledger(disk: Disk | None, ledger: Ledger) -> None:
+def save_ledger(disk: Disk | None, ledger: Ledger, now: float) -> None:
     if disk is not None:
         entries = [
             (name.hex(), each.lifetime, each.last_used) for name, each in ledger.entries.items()
         ]
-        content = json.dumps({"version": FORMAT_VERSION, "entries": entries})
+        content = json.dumps({"version": FORMAT_VERSION, "time": now, "entries": entries})
         with suppress(OSError):
             write_privately(disk.folder / "server.json", content.encode())

@@ -79,7 +79,7 @@ class Service:
 
     def stop(self) -> None:
         store = self.engine.store
-        store.worker.call(lambda: save_ledger(store.disk, self.ledger))
+        store.worker.call(lambda: save_ledger(store.disk, self.ledger, self.clock()))
 
     def request(self, call: Call, tell: Callable[[Event], None]) -> Request:
         """A request to submit. It tells a Progress, any streamed pieces, and an Ending."""

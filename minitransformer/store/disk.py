@@ -11,6 +11,7 @@ share a folder. A file is written under another name and then renamed, so it is 
 Whatever goes wrong with one, the outcome is a miss.
 """
 
+import glob
 import os
 import re
 import tempfile
@@ -32,7 +33,7 @@ from safetensors.numpy import save
 from minitransformer.store.comparing import shared_length
 from minitransformer.store.index import Scope
 
-FORMAT_VERSION, CHUNK = 1, 256
+FORMAT_VERSION, CHUNK, DEFAULT_BYTES = 1, 256, 2**33
 FOLDER = f"minitransformer-kv-{FORMAT_VERSION}"
 _ID_BYTES, _HEADER_BYTES = 4, 512  # what a file has besides KV: for each token, and at most in all
 WRITERS = 4  # threads. Most of a write is copying, which several cores can share
@@ -53,8 +54,8 @@ class Chunk(NamedTuple):
 class Disk:
     """A file's time of modification is its time of last use."""
 
-    def __init__(self, directory: str | Path, max_bytes: int, ttl: float | None) -> None:
-        self.max_bytes, self.ttl = max_bytes, ttl
+    def __init__(self, directory: str | Path, max_bytes: int | None, ttl: float | None) -> None:
+        self.ttl = ttl
         self.bytes = self._uncounted = 0  # all the files'; what we have added since counting them
         self._tidied = 0.0
         self._tokens_in: dict[Path, list[int]] = {}  # a name fixes them, so they are read once
@@ -64,6 +65,7 @@ class Disk:
             self.folder.chmod(0o700)  # it holds prompts
         except (OSError, RuntimeError) as error:
             raise ValueError(f"cannot keep a private store in {directory}: {error}") from error
+        self.max_bytes = _budget(self.folder / "max_bytes", max_bytes)
         self.tidy()
 
     def find(self, tokens: Sequence[int], scope: Scope) -> Iterator[Chunk]:
@@ -131,7 +133,7 @@ class Disk:
 
     def _files(self) -> Iterator[tuple[float, int, Path]]:
         """Only those that a store wrote, each with its last use and its size."""
-        for path in self.folder.glob("*/*"):
+        for path in _listed(self.folder, "*/*"):
             if _OURS.fullmatch(f"{path.parent.name}/{path.name}") and not path.parent.is_symlink():
                 with suppress(OSError):  # another process may be tidying too
                     status = path.lstat()
@@ -146,15 +148,14 @@ class Disk:
 
     def _beside(self, path: Path) -> Iterator[tuple[Path, list[int]]]:
         """Every chunk that follows the same prefix, with its tokens."""
-        with suppress(OSError):
-            for other in path.parent.glob("*.safetensors"):
-                if other not in self._tokens_in:
-                    with suppress(*_DAMAGE), safe_open(other, "numpy") as file:
-                        held = file.get_tensor("tokens").tolist()
-                        if _path(other.parent, held) == other:
-                            self._tokens_in[other] = held
-                if other in self._tokens_in:
-                    yield other, self._tokens_in[other]
+        for other in _listed(path.parent, "*.safetensors"):
+            if other not in self._tokens_in:
+                with suppress(*_DAMAGE), safe_open(other, "numpy") as file:
+                    held = file.get_tensor("tokens").tolist()
+                    if _path(other.parent, held) == other:
+                        self._tokens_in[other] = held
+            if other in self._tokens_in:
+                yield other, self._tokens_in[other]
 
     def _is_live(self, path: Path) -> bool:
         try:
@@ -191,6 +192,20 @@ def write_privately(path: Path, content: bytes) -> None:
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def _budget(file: Path, given: int | None) -> int:
+    """The folder remembers it, so that a run which names none cannot shrink a larger store."""
+    with suppress(OSError, ValueError):
+        if given is None:
+            return max(int(file.read_text()), 1)
+        write_privately(file, str(given).encode())
+    return given or DEFAULT_BYTES
+
+
+def _listed(folder: Path, pattern: str) -> list[Path]:
+    """`Path.glob` would raise if another process removed a folder meanwhile."""
+    return [folder / name for name in glob.glob(pattern, root_dir=folder)]
 
 
 def _path(folder: Path, tokens: list[int]) -> Path:

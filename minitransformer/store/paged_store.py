@@ -38,7 +38,8 @@ class PagedStore:
         worth of the prefix, the page that holds its last token holds all of it.
         """
         slots, size = self.look_up(tokens, scope), self.pages.size
-        lease = Lease([slot // size for slot in slots[size - 1 :: size]], len(slots))
+        ends_of_whole_pages = slots[size - 1 :: size]
+        lease = Lease([slot // size for slot in ends_of_whole_pages], len(slots))
         self.pages.share(lease.pages)
         if len(slots) % size:
             lease.pages.append(self.pages.take())
@@ -61,9 +62,11 @@ class PagedStore:
         self._forget(evicted, "evicted_tokens")
         if start == end:
             return
-        # The lease has a fuller copy of the partial page that they follow. Keep only that one.
+        # Say that tokens 4 and 5 are stored in page 2, and the lease copied it to page 7 and added
+        # two more. Then point 4 and 5 at page 7 as well, so that page 2 can be freed.
         copies = self._hold(lease, start - start % self.pages.size, start)
-        self._let_go(self.index.repoint(self.index.match(tokens, now, scope), copies))
+        originals = self.index.repoint(self.index.match(tokens, now, scope), copies)
+        self._let_go(originals)
         self.index.insert(tokens[:end], self._hold(lease, start, end), now, scope)
         self.counts["written_tokens"] += end - start
         # Pages that are only part full can use up the store's share before the budget is reached.

@@ -55,7 +55,10 @@ class RadixIndex(PrefixIndex):
         return sum(shared for _, shared in self._path(tuple(tokens), scope))
 
     def match(self, tokens: Sequence[int], now: float, scope: Scope = None) -> Match:
-        """Find the longest stored prefix of `tokens`, and mark just that much as used `now`."""
+        """Find the longest stored prefix of `tokens`, and mark just that much as used `now`.
+
+        The `Match` has its tokens' `handles`, and `end`, the node at which it stops.
+        """
         node = self.root
         handles: list[int] = []
         for child, shared in self._path(tuple(tokens), scope):

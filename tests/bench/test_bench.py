@@ -170,6 +170,7 @@ def test_a_size_that_cannot_fit_is_refused_before_anything_is_made(tmp_path, mon
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_every_suite_writes_its_table_figure_and_json(tmp_path):
     suites = {name: suite for name, suite in runner.SUITES.items() if name != "equivalence"}
     folder = tmp_path / "run"

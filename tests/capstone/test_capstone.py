@@ -162,6 +162,7 @@ def test_a_stage_that_never_ends_is_stopped(tmp_path):
     assert "missing" in second.message
 
 
+@pytest.mark.slow
 def test_a_finished_engine_passes_and_runs(finished):
     status, shown, _ = run("capstone", "run", str(finished), "--model", "tiny")
     assert status == 0

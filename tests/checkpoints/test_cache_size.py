@@ -52,6 +52,7 @@ def test_it_is_what_a_real_cache_takes(kv_dtype):
     [
         ({"layer_types": ["full_attention", "conv"]}, "unknown type, 'conv'"),
         ({"attn_layer_period": 8}, "attn_layer_period"),
+        ({"full_attn_idxs": [1]}, "full_attn_idxs"),
         ({"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ({"sliding_window": 64}, "for which layers"),
         ({"layer_types": ["full_attention"]}, "should list 2 layers"),

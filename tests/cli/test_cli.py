@@ -11,6 +11,7 @@ from tests.checkpoint_files import tensors_of, write_checkpoint
 from tests.helpers import python, run, small_model
 
 
+@pytest.mark.slow
 def test_demo_reuses_more_with_the_answers_at_the_bottom():
     code, output, errors = run("demo", "--model", "tiny")
     assert code == 0, errors
@@ -24,6 +25,7 @@ def test_demo_reuses_more_with_the_answers_at_the_bottom():
     assert "Compiled in" in output
 
 
+@pytest.mark.slow
 def test_a_second_start_compiles_nothing(tmp_path):
     settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOGGING_LEVEL": "DEBUG"}
     first, second = (run("generate", "hi", "--model", "tiny", **settings) for _ in range(2))
@@ -33,6 +35,7 @@ def test_a_second_start_compiles_nothing(tmp_path):
     assert "CACHE MISS" not in second[2]
 
 
+@pytest.mark.slow
 def test_chat_shows_cached_and_new_tokens():
     lines = "\ufeffhello\r\n\r\n[bold]again\r\n/exit\r\nunread\r\n".encode()
     code, _, errors = run("chat", "--model", "tiny", "--max-new-tokens", "4", stdin=lines)
@@ -42,6 +45,7 @@ def test_chat_shows_cached_and_new_tokens():
     assert int(second[0]) >= 24
 
 
+@pytest.mark.slow
 def test_generate_from_a_bfloat16_folder_without_pytorch(tmp_path):
     saved = jax.tree.map(lambda weight: np.asarray(weight).astype("bfloat16"), small_model())
     folder = write_checkpoint(tmp_path, tensors_of(saved))
@@ -63,6 +67,7 @@ def test_generate_from_a_bfloat16_folder_without_pytorch(tmp_path):
         (["demo"], b"", "could not download HuggingFaceTB/SmolLM2-135M-Instruct.*--model tiny"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_line(tmp_path, arguments, stdin, message):
     code, _, errors = run(*arguments, stdin=stdin, HF_HUB_CACHE=str(tmp_path))
     assert code == 2
@@ -82,6 +87,7 @@ def test_what_needs_no_model_loads_without_jax():
     assert python("-c", program) == (0, "", "")
 
 
+@pytest.mark.slow
 def test_piped_questions_part_the_replies_and_an_empty_continuation_points_to_chat():
     _, output, _ = run("chat", "--model", "tiny", "--max-new-tokens", "0", stdin=b"one\ntwo\n")
     assert output == "> one\n\n\n> two\n\n"

@@ -64,6 +64,18 @@ def test_a_hit_ends_at_any_token_and_may_begin_in_memory(tmp_path, index):
     assert hit(started(tmp_path), max_reused=300) == 300
 
 
+def test_an_index_of_blocks_still_rounds_down_what_it_has_in_memory(tmp_path):
+    engine = started(tmp_path, index=mt.BlockHashIndex(block_size=4))
+    assert [hit(engine), hit(engine), hit(engine, max_reused=10)] == [0, 596, 8]
+
+
+def test_a_run_that_names_no_budget_keeps_the_folders(tmp_path):
+    budgets = [
+        mt.PrefixStore(directory=tmp_path, disk_bytes=n).disk.max_bytes for n in (None, 2**40, None)
+    ]
+    assert budgets == [2**33, 2**40, 2**40]
+
+
 def test_what_leaves_memory_is_found_on_disk(tmp_path):
     engine = started(tmp_path, max_bytes=100 * TOKEN_BYTES, ttl=5, clock=(clock := Clock()))
     assert [hit(engine), hit(engine, random_tokens(200, seed=1)), hit(engine)] == [0, 0, 599]
@@ -188,6 +200,7 @@ def test_two_stores_that_evict_each_others_files(tmp_path):
         assert all(threads.map(churn, [0, 1]))
 
 
+@pytest.mark.slow
 def test_the_command_in_two_processes_at_once_and_then_a_third(tmp_path):
     def generate(_):
         return run("generate", "x" * 300, "--model", "tiny", "--store-dir", str(tmp_path))

@@ -172,6 +172,7 @@ def test_streamed_text_is_the_decoding_of_the_tokens(model, seed):
     assert "".join(stream) == engine.tokenizer.decode(stream.reply.tokens)
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up():
     model = small_model(context_length=777)  # a model that no other test compiled
     engine = small_engine(model, max_bytes=555 * 512)

@@ -121,6 +121,7 @@ def test_a_dropped_engine_takes_its_thread_and_its_pool_with_it():
     assert not thread.is_alive()
 
 
+@pytest.mark.slow
 def test_a_program_can_end_in_the_middle_of_a_reply_and_a_later_call_does_not_hang():
     program = (
         "import atexit; atexit.register(lambda: next(engine.stream('too late')));"

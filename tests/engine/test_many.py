@@ -169,6 +169,7 @@ def test_a_hundred_prompts_hold_their_4000_shared_tokens_once(new_index):
     assert stats.bytes == stats.used_bytes
 
 
+@pytest.mark.slow
 def test_sixteen_running_requests_hold_their_4000_shared_tokens_once():
     engine, prefix = mt.Engine.load("tiny", capacity=4096), random_tokens(4000)
     engine.tokenizer.end_tokens = frozenset()
@@ -181,6 +182,7 @@ def test_sixteen_running_requests_hold_their_4000_shared_tokens_once():
     assert max(steps.batch_sizes()) == 16
 
 
+@pytest.mark.slow
 def test_ten_thousand_mixed_requests_leave_nothing_behind():
     """Counts objects and array bytes. benchmarks/limits.py measures the process's memory."""
     clock, draw = Clock(), random.Random(0)

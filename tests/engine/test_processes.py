@@ -2,10 +2,13 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.checkpoint_files import tensors_of, write_checkpoint
 from tests.helpers import python, small_model
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_model_and_decide_alike(tmp_path):
     write_checkpoint(tmp_path, tensors_of(small_model()))
     with socket.create_server(("127.0.0.1", 0)) as unused:

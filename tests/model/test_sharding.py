@@ -1,8 +1,11 @@
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import python
 
 
+@pytest.mark.slow
 def test_sharded_on_four_virtual_devices():
     """JAX fixes its devices at start-up, so those tests get a process of their own."""
     file = str(Path(__file__).with_name("four_devices.py"))

@@ -154,6 +154,7 @@ def command(log, *options):
 
 
 @posix
+@pytest.mark.slow
 def test_the_command_logs_without_keys_and_says_that_it_stopped_a_stream(tmp_path):
     log, cached = tmp_path / "log.jsonl", claude(system=[text("A fixed text. " * 80, "5m")])
     with command(log, "--time-scale", "10000") as (process, url):

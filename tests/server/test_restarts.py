@@ -8,13 +8,14 @@ from tests.serving import Sdks, claude, system_ending_at
 from tests.steps import watching
 
 
-def read_by_a_new_server(folder, now, key="ours"):
+def read_by_a_new_server(folder, now, key="ours", idle=0):
     engine = small_engine(small_model(context_length=2048), ttl=None, directory=folder)
     (clock := Clock()).now = now
     server = LocalServer(engine, "tiny", clock=clock)
     server.clock = clock
     with watching(engine) as steps:
         usage = Sdks(server, key).send(claude(system=system_ending_at((1500, "5m"))))
+    clock.now += idle
     server.stop()
     assert len(steps.prefilled()[0]) == usage.prompt - usage.read
     return usage.read
@@ -24,6 +25,11 @@ def test_an_entry_outlives_the_server_but_not_its_lifetime_and_stays_its_owners(
     assert [read_by_a_new_server(tmp_path, now) for now in (0, 200, 490, 800)] == [0, 1500, 1500, 0]
     assert read_by_a_new_server(tmp_path, 810, key="theirs") == 0
     assert b"ours" not in b"".join(path.read_bytes() for path in tmp_path.glob("*/server.*"))
+
+
+def test_an_entry_keeps_its_age_if_the_last_runs_clock_was_ahead(tmp_path):
+    read_by_a_new_server(tmp_path, 9000, idle=301)
+    assert [read_by_a_new_server(tmp_path, now, idle=5) for now in (100, 0)] == [0, 1500]
 
 
 @pytest.mark.parametrize("pattern", ["*.safetensors", "server.json", "server.salt"])
