@@ -17,7 +17,7 @@ notebooks: .venv/has-lessons
 	$(BIN)/python -m lessons.build $(ARGS)
 
 test-lessons: .venv/has-lessons
-	$(BIN)/pytest --numprocesses auto tests/notebooks $(ARGS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal tests/notebooks $(ARGS)
 
 site: .venv/has-site
 	$(BIN)/python -m website.build
@@ -27,11 +27,11 @@ test-site: site
 	$(BIN)/pytest tests/website $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/pytest --numprocesses auto -m "not slow" $(ARGS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal -m "not slow" $(ARGS)
 
 # The commands end to end, the manual's examples, several devices, and more shapes of model.
 test-slow: .venv/has-dev
-	$(BIN)/pytest --numprocesses auto -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal -m slow $(ARGS)
 
 # Compares with transformers. Installs PyTorch and downloads SmolLM2 and GPT-2.
 test-peers: .venv/has-peers
