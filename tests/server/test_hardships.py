@@ -177,6 +177,7 @@ def test_the_command_logs_without_keys_and_says_that_it_stopped_a_stream(tmp_pat
     assert log.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 @posix
 def test_the_command_outlives_its_console_and_stops_cleanly_on_ctrl_c(tmp_path):
     log = tmp_path / "log.jsonl"
