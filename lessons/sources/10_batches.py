@@ -248,9 +248,8 @@ def write(prompt, guess, count=40):
     while len(text) < end:
         guesses = guess(text)
         logits, cache = mt.prefill(smol, [text[-1], *guesses], cache, all_logits=True)
-        chosen = np.argmax(
-            np.asarray(logits), axis=-1
-        ).tolist()  # what follows each, if it is right
+        # The model's own choice after each of those tokens.
+        chosen = np.asarray(logits).argmax(axis=-1).tolist()
         right = 0
         while right < len(guesses) and guesses[right] == chosen[right]:
             right += 1

@@ -97,10 +97,10 @@ def _layer_types(settings: Settings) -> list[str]:
         return ["mamba"] * count
     if strange := [name for name, value in settings.items() if value and _NOT_KNOWN.search(name)]:
         raise CheckpointError(f"config.json sets {strange[0]}, so it has layers of an unknown type")
-    if settings.get("layer_types") is not None:
-        return layer_types(settings, count)
-    if "linear_num_value_heads" in settings or settings.get("attention_chunk_size"):
-        other = "linear_attention" if "linear_num_value_heads" in settings else "chunked_attention"
+    is_listed = settings.get("layer_types") is not None
+    is_linear = "linear_num_value_heads" in settings
+    if not is_listed and (is_linear or settings.get("attention_chunk_size")):
+        other = "linear_attention" if is_linear else "chunked_attention"
         every = size({"full_attention_interval": 4} | settings, "full_attention_interval")
         return [other if (layer + 1) % every else FULL for layer in range(count)]
     return layer_types(settings, count)

@@ -130,8 +130,9 @@ def _layer_kinds(settings: Settings, config: Config) -> tuple[LayerKind, ...]:
             layer_types(settings | {"layer_types": None}, config.num_layers),
         )
     types, kinds = layer_types(settings, config.num_layers), {}
+    allowed = [FULL, WINDOWED] if has_a_window(settings) else [FULL]
     for name in set(types):
-        require({"layer_types": name}, "layer_types", FULL, *[WINDOWED] * has_a_window(settings))
+        require({"layer_types": name}, "layer_types", *allowed)
         kind = rope_kind(rope_settings(settings, name == WINDOWED), config.head_width)
         scalar = number(settings, "query_pre_attn_scalar") if config.family == "gemma" else None
         scale = kind.query_scale * (config.head_width / (scalar or config.head_width)) ** 0.5

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from minitransformer.checkpoints.files import CheckpointError
-from minitransformer.checkpoints.settings import Settings, number, require
+from minitransformer.checkpoints.settings import FULL, WINDOWED, Settings, number, require
 from minitransformer.model.layer_kinds import LayerKind
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -31,7 +31,7 @@ def rope_settings(settings: Settings, is_windowed: bool) -> Settings:
     parameters, scaling = (_object(settings, name) for name in ("rope_parameters", "rope_scaling"))
     base = settings.get("rope_theta", 10_000.0)
     if settings["model_type"] == "gemma3_text":  # its windowed layers have a RoPE of their own
-        parameters = _object(parameters, "sliding_attention" if is_windowed else "full_attention")
+        parameters = _object(parameters, WINDOWED if is_windowed else FULL)
         base, scaling = (settings["rope_local_base_freq"], {}) if is_windowed else (base, scaling)
     rope = {"rope_theta": base, **parameters, **scaling}
     kind = (
@@ -45,7 +45,8 @@ def rope_settings(settings: Settings, is_windowed: bool) -> Settings:
         )
     require({"rope_type": kind}, "rope_type", *_KNOWN, within=within)
     for name in rope.keys() - {"rope_theta", "rope_type", "type", *_KNOWN[kind]}:
-        require(rope, name, *[1] * (name == "partial_rotary_factor"), within=within)
+        harmless = [1] if name == "partial_rotary_factor" else []
+        require(rope, name, *harmless, within=within)
     original = settings.get(_ORIGINAL) or rope.get(_ORIGINAL) or settings["max_position_embeddings"]
     if kind == "yarn" and "factor" in rope and rope["factor"] is None:
         rope["factor"] = number(settings, "max_position_embeddings") / number(

@@ -1,7 +1,7 @@
 """Trying an attempt on many inputs, and telling which mistake it has made, if any."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from minitransformer.model.config import Config
 from minitransformer.model.transformer import Transformer
 
 Attempt = Callable[..., Any]
+Cases = Iterator[tuple[Any, ...]]
 
 
 class Mistake(Exception):

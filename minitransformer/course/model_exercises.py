@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 import numpy as np
 
 import minitransformer as mt
 from minitransformer.course import solutions
-from minitransformer.course.hints import Exercise
+from minitransformer.course.hints import Cases, Exercise
 
-Cases = Iterator[tuple[Any, ...]]
 _SCALE = "Divide the scores by the square root of the head's width."
 _OWN_WIDTH = "That divides by the root of 16. Take the head's width from the arguments' shape."
 _MASK = "np.where(np.tri(len(queries), dtype=bool), scores, -np.inf)"

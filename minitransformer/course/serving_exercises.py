@@ -1,14 +1,10 @@
 """The exercises on serving and the bill, lessons 9 to 14: the cases, and the common mistakes."""
 
 import random
-from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 from minitransformer.course import solutions
-from minitransformer.course.hints import Exercise
-
-Cases = Iterator[tuple[Any, ...]]
+from minitransformer.course.hints import Cases, Exercise
 
 
 def block_traffic() -> Cases:

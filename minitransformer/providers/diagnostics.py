@@ -62,11 +62,10 @@ def as_openai_says(earlier: Fingerprint | None, later: Fingerprint) -> Json:
     changed = [
         name for name in _OPENAI_REASONS if earlier.settings.get(name) != later.settings.get(name)
     ]
-    if earlier.model != later.model or changed:
-        shared, reason = (
-            0,
-            _OPENAI_REASONS[changed[0]] if earlier.model == later.model else "model_changed",
-        )
+    if earlier.model != later.model:
+        shared, reason = 0, "model_changed"
+    elif changed:
+        shared, reason = 0, _OPENAI_REASONS[changed[0]]
     elif shared == len(earlier.names):
         return {"type": "cache_hit"}
     else:

@@ -14,6 +14,10 @@ def parse_object(text: str | bytes) -> Json:
         raise ValueError(f"not JSON: {error.msg} (character {error.pos + 1})") from error
     except RecursionError as error:
         raise ValueError("the JSON is nested too deeply") from error
+    return checked_object(record)
+
+
+def checked_object(record: Any) -> Json:
     if not isinstance(record, dict):
         raise ValueError(f"expected a JSON object, not {type(record).__name__}")
     return record

@@ -88,10 +88,8 @@ class Counts(_Lenient):
         if given or self.prompt_tokens is not None:  # OpenAI's count is of the whole prompt
             plain -= read + sum(written.values())
         if plain < 0 and self.cost is not None and plain + total >= 0:
-            plain, written = (
-                plain + total,
-                {},
-            )  # Gemini, on OpenRouter, reads what it has just written
+            # Gemini, on OpenRouter, reads what it has just written.
+            plain, written = plain + total, {}
         if plain < 0:
             raise ValueError("usage: more tokens were read and written than the prompt has")
         return Usage(read, written, plain, self.output_tokens or self.completion_tokens)

@@ -97,10 +97,8 @@ def block_names(prompt: Prompt, name: bytes) -> list[bytes]:
     names, settings = [], {section: prompt.settings_for(section) for section in SECTIONS}
     section = None
     for block in prompt.blocks:
-        setting, section = (
-            settings[block.section] if block.section != section else "",
-            block.section,
-        )
+        setting = settings[block.section] if block.section != section else ""
+        section = block.section
         described = f"{setting} {block.role} {len(block.kind)} {block.kind} {block.text}"
         name = sha256(name + described.encode(errors="surrogatepass")).digest()
         names.append(name)

@@ -28,8 +28,10 @@ def lasting_salt(disk: Disk | None) -> bytes:
 
 def load_ledger(disk: Disk | None, now: float) -> Ledger:
     ledger = Ledger()
+    if disk is None:
+        return ledger
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        saved = json.loads((disk.folder / "server.json").read_bytes()) if disk else {}
+        saved = json.loads((disk.folder / "server.json").read_bytes())
         entries = saved["entries"] if saved["version"] == FORMAT_VERSION else []
         for name, lifetime, last_used in entries:
             last_used -= max(saved["time"] - now, 0)  # that run's clock may have been sped up

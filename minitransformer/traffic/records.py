@@ -5,9 +5,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from minitransformer.providers.raw import Json, parse_object
+from minitransformer.providers.raw import Json, checked_object, parse_object
 
 MAX_BYTES = 2**30
 
@@ -43,13 +42,7 @@ def numbered_records(text: str) -> tuple[str, list[tuple[int, Callable[[], Json]
         pass  # reading it by lines will say where
     else:
         items = whole if isinstance(whole, list) else [whole]
-        return "item", [(n, partial(_object, item)) for n, item in enumerate(items, start=1)]
+        return "item", [(n, partial(checked_object, item)) for n, item in enumerate(items, start=1)]
     # `splitlines` would also split at characters that JSON allows.
     lines = enumerate(text.split("\n"), start=1)
     return "line", [(n, partial(parse_object, line)) for n, line in lines if line.strip()]
-
-
-def _object(item: Any) -> Json:
-    if not isinstance(item, dict):
-        raise ValueError(f"expected a JSON object, not {type(item).__name__}")
-    return item

@@ -119,20 +119,12 @@ def with_markers(request: Request, markers: Mapping[int, int], automatic: int | 
             path = _part_path(block := request.prompt.blocks[at])
             if at in had and (message := re.match(r"messages\[\d+\]", path)):
                 body = put(body, f"{message[0]}.{name}", None)  # where LiteLLM also takes one
-            if isinstance(part := unmarked(get(body, path)), str):
-                part = (
-                    [
-                        {
-                            "type": request.format.text_type,
-                            "text": block.text,
-                            name: spelt(markers[at]),
-                        }
-                    ]
-                    if at in markers
-                    else part
-                )
-            else:
+            part = unmarked(get(body, path))
+            if not isinstance(part, str):
                 part = put(part, name, spelt(markers.get(at)))
+            elif at in markers:  # a string cannot carry a marker, so it becomes a list of one part
+                marker = spelt(markers[at])
+                part = [{"type": request.format.text_type, "text": block.text, name: marker}]
             body = put(body, path, part)
     if automatic != request.prompt.automatic and is_claude:
         body = put(body, name, spelt(automatic))

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from minitransformer.providers.formats import CHAT, RESPONSES
 from minitransformer.providers.raw import Json, parse_object
 from minitransformer.traffic.recorded import FORMAT_VERSION, summary_of
 
@@ -55,10 +56,8 @@ def opened(record: Json) -> Envelope | None:
     if found := re.search(r"/(?:models?|deployments)/([^/?]+?)(?:/|:\w*[pP]redict)", url):
         body = {"model": unquote(found[1])} | body  # the clouds have it there
     time = _seconds(record.get("timestamp", request.get("timestamp")))
-    began, wait = (
-        _seconds(record.get("response_began")),
-        _seconds(local.get("seconds_to_first_token")),
-    )
+    began = _seconds(record.get("response_began"))
+    wait = _seconds(local.get("seconds_to_first_token"))
     return Envelope(
         body,
         response or {"usage": record.get("usage")},
@@ -78,9 +77,8 @@ def _litellm(record: Json, response: Json) -> Envelope | None:
         raise ValueError(f"it is LiteLLM's log of a call of type {kind[:40]}, which has no cache")
     if "redacted-by-litellm" in str(record.get("messages"))[:200]:
         raise ValueError("LiteLLM logged it without its messages: see turn_off_message_logging")
-    turns, url = (
-        ("input", "/responses") if "responses" in kind else ("messages", "/chat/completions")
-    )
+    wire_format = RESPONSES if "responses" in kind else CHAT
+    turns, url = wire_format.turns, wire_format.path
     model = (
         model if "/" in model else f"{record.get('custom_llm_provider') or ''}/{model}".lstrip("/")
     )

@@ -90,9 +90,10 @@ def _call(line: int, envelope: Envelope, aliases: Mapping[str, str]) -> Call:
     name = aliases.get(name) or aliases.get(name.rpartition("/")[2], name)
     if makers_name(name)[0] not in MODELS and response.model in MODELS:
         name = response.model or name  # the request had a deployment's or a router's name
+    model, cloud = makers_name(name)
     counts, prompt, why = response.usage, None, ""
     try:
-        wire_format, prompt = _parsed(line, envelope, makers_name(name)[0])
+        wire_format, prompt = _parsed(line, envelope, model)
     except ValueError as error:
         if counts is None:
             raise
@@ -105,7 +106,7 @@ def _call(line: int, envelope: Envelope, aliases: Mapping[str, str]) -> Call:
     if len(runs) > 1 or response.web_searches:
         why = why or "the provider ran the model several times, on more than the request shows"
     bill, time = bill_of(envelope, name, response, runs), envelope.time or 0.0
-    envelope = envelope._replace(owner=f"{envelope.owner} {makers_name(name)[1]}")
+    envelope = envelope._replace(owner=f"{envelope.owner} {cloud}")
     known = line, envelope, bill, total(runs) if runs else None, time, why
     return Request(*known, wire_format, prompt) if prompt else Call(*known)
 

@@ -82,10 +82,10 @@ def explain(log: Log) -> Report:
     usd = _dollars(calls, usages)
     prompts_usd = usd - _dollars(calls, (Usage(output=usage.output) for usage in usages))
     largest = sorted(groups.values(), key=lambda misses: -sum(miss.tokens for miss in misses))
-    findings = []
+    findings, read_before = [], total(usages).read
     for misses in largest[:MOST_FINDINGS]:
         finding = _finding(misses, traffic, replay, log, usd)
-        reads_more = total(finding.usages_after_fix).read > total(usages).read
+        reads_more = total(finding.usages_after_fix).read > read_before
         pays = (
             reads_more
             if finding.saving_usd is None
@@ -129,10 +129,8 @@ def _finding(
     after, fix, calls, usages = min(outcomes, key=lambda outcome: outcome[0])
     if after > usd * (1 + WORTHWHILE):
         fix = Fix(f"It is cheaper as it is. This was tried, and cost more: {fix.advice}")
-        after, (calls, usages) = (
-            usd,
-            _merged(log, list(traffic.requests), map(replay.usage, range(count))),
-        )
+        after = usd
+        calls, usages = _merged(log, list(traffic.requests), map(replay.usage, range(count)))
 
     cause = mode(miss.cause for miss in misses)
     misses = sorted(misses, key=lambda miss: (miss.cause != cause, miss.number not in fix.changed))

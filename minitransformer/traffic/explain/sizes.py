@@ -123,10 +123,8 @@ class Sizes:
 
     def _note_what_was_read(self, number: int, positions: Positions, seen: set[bytes]) -> None:
         """With no markers, a hit ends within a step of the last block that was sent before."""
-        usage, step = (
-            self.requests[number].reported or Usage(),
-            self.requests[number].prompt.rules.step,
-        )
+        usage = self.requests[number].reported or Usage()
+        step = self.requests[number].prompt.rules.step
         shared = sum(name in seen for name in positions.names)
         if shared and usage.read:
             name, size = positions.names[shared - 1], positions.tokens[shared - 1]
@@ -151,10 +149,8 @@ class Sizes:
 
     def _fitted(self, number: int, positions: Positions | None) -> list[float]:
         """Each block's size, and then that of what opens the reply."""
-        estimates, usage = (
-            [*self.estimates[number], TO_OPEN_THE_REPLY],
-            self.requests[number].reported,
-        )
+        estimates = [*self.estimates[number], TO_OPEN_THE_REPLY]
+        usage = self.requests[number].reported
         if positions is None or usage is None:
             return [size * self.ratio(number) for size in _guessed(estimates)]
         pins = [(0, 0)]  # so many blocks have so many tokens
@@ -171,10 +167,8 @@ class Sizes:
         self, request: Request, estimates: list[float], layout: Layout, ratio: float
     ) -> Positions:
         """Steps must fall on the same bytes in every request. Only their counts are its own."""
-        content, rules = (
-            b"".join(map(_spelt, request.prompt.blocks, estimates)),
-            request.prompt.rules,
-        )
+        content = b"".join(map(_spelt, request.prompt.blocks, estimates))
+        rules = request.prompt.rules
         length = round((sum(estimates) + TO_OPEN_THE_REPLY) * ratio)
         alike = Layout([], length, content, BYTES_PER_TOKEN / ratio)
         positions = positions_of(request.prompt, alike, request.envelope.owner)
@@ -183,9 +177,8 @@ class Sizes:
         for count in positions.tokens:  # as far into its block in the one count as in the other
             at = bisect_right(starts, count)
             share = (count - starts[at - 1]) / (starts[at] - starts[at - 1])
-            own = (
-                ends[at - 1] + ceil(share * (ends[at] - ends[at - 1])) + 1
-            )  # for the ends' rounding
+            # The 1 allows for the rounding of the ends.
+            own = ends[at - 1] + ceil(share * (ends[at] - ends[at - 1])) + 1
             tokens.append(rules.cacheable(min(own, layout.total - 1)))
         writes = {at: lifetime for at, lifetime in positions.writes.items() if tokens[at]}
         return replace(

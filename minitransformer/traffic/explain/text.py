@@ -95,10 +95,8 @@ def _tokens(usage: Usage) -> Json:
 def as_text(report: Report) -> str:
     log, usage = report.log, total(report.usages)
     about = "about " if report.estimated else ""
-    paid, priced = (
-        "No dollar figure can be given.",
-        len(log.requests) - sum(map(len, _unpriced(log).values())),
-    )
+    paid = "No dollar figure can be given."
+    priced = len(log.requests) - sum(map(len, _unpriced(log).values()))
     if report.usd is not None and report.uncached_usd is not None:
         part = f" for the {priced:,} that can be priced" * (priced < len(log.requests))
         paid = f"Paid {about}{show_dollars(report.usd)}{part}. "

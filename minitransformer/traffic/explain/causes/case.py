@@ -90,9 +90,8 @@ class Case:
         self.earlier = None if self.kin.earlier is None else traffic.requests[self.kin.earlier]
         at, ends = self.difference.block, [0, *step.layout.block_ends]
         self._sizes = [end - start for start, end in pairwise(ends)]
-        is_text = (
-            self.difference.offset and self.prompt.blocks[at].kind == "text"
-        )  # which can be cut
+        # Only text can be cut in two, so a part of any other block does not count as shared.
+        is_text = self.difference.offset and self.prompt.blocks[at].kind == "text"
         self.shared = ends[at] + self._tokens(at, self.difference.offset if is_text else 0)
         self.is_drawn = self.difference.kind == "drawn"
         self.unread = self.prompt.rules.cacheable(self.shared) - self.usage.read
@@ -106,6 +105,11 @@ class Case:
     def was_cached(self) -> int:
         """How much of itself the earlier request asked to have cached."""
         return 0 if self.kin.earlier is None else self.asked_by(self.kin.earlier)
+
+    @property
+    def was_cached_past_the_difference(self) -> bool:
+        """Whether the earlier request asked to cache more than this one shares, and has read."""
+        return self.was_cached > max(self.shared, self.usage.read + FEW)
 
     def asked_by(self, number: int) -> int:
         positions = self.replay.placed[number][1]

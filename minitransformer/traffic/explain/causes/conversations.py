@@ -27,10 +27,8 @@ def edited_history(case: Case) -> Miss | None:
         return None
     cause = "reordered" if case.difference.is_reordered and not is_pruned else "changed_prefix"
     detail = f"an earlier turn was {'cut' if is_pruned else 'changed'}: about {lost:,} tokens lost"
-    fixes, told = (
-        _prune_seldom if is_pruned else _only_append,
-        Told.ALWAYS if asked >= FEW else Told.IF_IT_PAYS,
-    )
+    fixes = _prune_seldom if is_pruned else _only_append
+    told = Told.ALWAYS if asked >= FEW else Told.IF_IT_PAYS
     return Miss(case.number, cause, fixes, lost, detail, case.place(), told)
 
 

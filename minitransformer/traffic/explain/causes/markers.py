@@ -1,7 +1,7 @@
 """The markers are missing, too early, too far away, or on text that is never sent again."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from minitransformer.providers.estimates import BYTES_PER_TOKEN
 from minitransformer.traffic.explain import edits
@@ -105,10 +105,8 @@ def _mark(traffic: Traffic, misses: list[Miss]) -> Iterator[Fix]:
         request = traffic.requests[number]
         markers, rules = edits.markers_of(request), request.prompt.rules
         if rules.regime != "automatic":
-            kept, lifetime = (
-                dict([*markers.items()][-3:]),
-                min([*markers.values(), *rules.lifetimes]),
-            )
+            kept = dict([*markers.items()][-3:])
+            lifetime = min([*markers.values(), *rules.lifetimes])
             changed[number] = edits.with_markers(request, kept, lifetime)
             how = "a top-level cache_control" if rules.regime == "anthropic" else "implicit mode"
             advice = f"Mark the end of each turn, with {how}."
@@ -126,14 +124,20 @@ def _both_ends(traffic: Traffic, misses: list[Miss]) -> dict[int, list[int]]:
     marks: dict[int, list[int]] = {}
     for at, _ in usual.most_common(3):
         own = [miss.number for miss in misses if miss.at == at and miss.number not in marks]
-        before = {traffic.kin[number].path[at - 1] for number in own if at}
         paths = {traffic.requests[number].prompt.blocks[at].path for number in own}
-        for number in traffic.through(before) if at else range(len(traffic.requests)):
+        for number in _alike_up_to(traffic, own, at):
             if any(
                 block.path in paths for block in traffic.requests[number].prompt.blocks[at : at + 1]
             ):
                 marks.setdefault(number, [at])
     return marks
+
+
+def _alike_up_to(traffic: Traffic, numbers: list[int], at: int) -> Sequence[int]:
+    """Every request that has the same blocks before block `at` as one of these has."""
+    if at == 0:
+        return range(len(traffic.requests))
+    return traffic.through(traffic.kin[number].path[at - 1] for number in numbers)
 
 
 def written_in_vain(case: Case) -> Miss | None:
@@ -166,8 +170,7 @@ def written_in_vain(case: Case) -> Miss | None:
 def _unmark(traffic: Traffic, misses: list[Miss]) -> Iterator[Fix]:
     """From every request that parts at that place, whether or not it would have come again."""
     at, changed = int(min(miss.at for miss in misses)), {}
-    before = {traffic.kin[miss.number].path[at - 1] for miss in misses if at}
-    for number in traffic.through(before) if at else range(len(traffic.requests)):
+    for number in _alike_up_to(traffic, [miss.number for miss in misses], at):
         request = traffic.requests[number]
         markers, blocks = edits.markers_of(request), request.prompt.blocks
         kept = {n: markers[n] for n in markers if n < at or blocks[n].section != misses[0].site}

@@ -50,10 +50,8 @@ def other_setting(case: Case) -> Miss | None:
             lost = _LOST[now.section]
             # A key may be there in order to keep requests apart.
             told = Told.IF_IT_PAYS if name == "prompt_cache_key" else Told.ALWAYS
-            place, detail = (
-                Place(name, None, was.value, now.value),
-                f"when this changes, {lost} must be written again",
-            )
+            place = Place(name, None, was.value, now.value)
+            detail = f"when this changes, {lost} must be written again"
             return Miss(
                 case.number, "changed_prefix", _keep_setting, case.unread, detail, place, told, name
             )
@@ -87,9 +85,8 @@ def _kept_and_sharers(traffic: Traffic, misses: list[Miss]) -> tuple[Request, di
 def other_tools(case: Case) -> Miss | None:
     if case.difference.kind != "tools" or not case.stranded:
         return None
-    if not (place := case.place()).path.startswith(
-        "tools"
-    ):  # the output's schema, which is a setting
+    place = case.place()
+    if not place.path.startswith("tools"):  # the output's schema, which is a setting
         detail = f"when this changes, {_LOST['tools']} must be written again"
         site = place.path.split(".json_schema")[0].split(".schema")[0].removesuffix(".name")
         return Miss(
@@ -106,11 +103,7 @@ def other_tools(case: Case) -> Miss | None:
     detail = (
         f"tools come first, so this costs about {case.stranded:,} tokens that both requests have"
     )
-    told = (
-        Told.ALWAYS
-        if case.was_cached > max(case.shared, case.usage.read + FEW)
-        else Told.IF_IT_PAYS
-    )
+    told = Told.ALWAYS if case.was_cached_past_the_difference else Told.IF_IT_PAYS
     return Miss(case.number, cause, _same_tools, case.stranded, detail, place, told)
 
 

@@ -11,7 +11,6 @@ from minitransformer.traffic.explain import edits
 from minitransformer.traffic.explain.causes.case import Case, Fix, Miss, Told, Traffic
 from minitransformer.traffic.explain.causes.marking import with_marker_choices
 from minitransformer.traffic.explain.log import Request
-from minitransformer.traffic.explain.replay import FEW
 from minitransformer.traffic.explain.retrieval import turn_at
 from minitransformer.traffic.explain.segments import cut
 
@@ -26,7 +25,7 @@ def changing_text(case: Case) -> Miss | None:
     is_taken_for_fixed = (not in_last_turn or case.has_marker_after()) and difference.blanks <= 2
     cause = "changed_prefix" if is_taken_for_fixed else "stranded_static_text"
     cause, fixes = ("reordered", _keep_order) if difference.is_reordered else (cause, fixed_first)
-    was_cached = case.was_cached > max(case.shared, case.usage.read + FEW)
+    was_cached = case.was_cached_past_the_difference
     # Stranded text is worth knowing of even while the prompt is too short or too rare to cache.
     told = Told.ALWAYS if was_cached and cause != "stranded_static_text" else Told.IF_COMMON
     detail = f"about {case.stranded:,} tokens that come after the difference were sent before"
@@ -115,9 +114,8 @@ def _with_values_last(request: Request, start: int, blanks: list[list[str] | Non
     parts = [{"type": text_type, "text": each} if isinstance(each, str) else each for each in moved]
     content = "".join(moved).strip() if all(isinstance(each, str) for each in moved) else parts
     turns, last = edits.turns_of(request), len(request.prompt.blocks) - 1
-    end = (
-        len(turns) - (turns[-1].get("role") == "assistant") if turns else 0
-    )  # a reply's first words
+    # If the caller has begun the reply, that stays last.
+    end = len(turns) - (turns[-1].get("role") == "assistant") if turns else 0
     turns = [*turns[:end], {"role": "user", "content": content}, *turns[end:]]
     request = edits.with_values(request, {request.format.turns: turns})
     if not automatic or request.prompt.rules.regime == "automatic" or end < len(turns) - 1:
