@@ -266,6 +266,9 @@ def cost(
         int | None, typer.Option(help="Requests in a burst; implies --gaps bursts. Default: 10.")
     ] = None,
     batch: Annotated[bool, typer.Option("--batch", help="At the Batch API's prices.")] = False,
+    regional: Annotated[
+        bool, typer.Option("--regional", help="At the prices of an endpoint in one region.")
+    ] = False,
     as_json: Json = False,
     input_price: Price = None,
     output_price: Price = None,
@@ -298,7 +301,7 @@ def cost(
         "write": write_price,
         "long_write": long_write_price,
     }
-    run_cost(model or ["claude-sonnet-4-6"], pattern, prices, batch, as_json)
+    run_cost(model or ["claude-sonnet-4-6"], pattern, prices, batch, regional, as_json)
 
 
 @app.command()

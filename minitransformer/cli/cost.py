@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from minitransformer.cli.terminal import new_table, output, printable
 from minitransformer.model.checks import check_number
-from minitransformer.providers.models import AS_OF
+from minitransformer.providers.models import AS_OF, DAY
 from minitransformer.providers.prices import SOURCE
 from minitransformer.providers.raw import Json
 from minitransformer.traffic.calculator import Pattern, Quote, quote, quote_own_prices
@@ -13,20 +13,28 @@ from minitransformer.traffic.units import counted, show_dollars, show_seconds
 
 
 def run_cost(
-    models: list[str], pattern: Pattern, prices: dict[str, float | None], batch: bool, as_json: bool
+    models: list[str],
+    pattern: Pattern,
+    prices: dict[str, float | None],
+    batch: bool,
+    regional: bool,
+    as_json: bool,
 ) -> None:
     own = {name: Decimal(str(price)) for name, price in prices.items() if price is not None}
     for price in own.values():
         check_number("a price", float(price), allow_zero=True)
     if own and len(models) > 1:
         raise ValueError("your own prices are for one model: give just one --model")
+    if own and (batch or regional):
+        option = "--batch" if batch else "--regional"
+        raise ValueError(f"{option} cannot change your own prices: give the prices that you pay")
     quotes = [
-        quote_own_prices(model, pattern, own, batch=batch)
+        quote_own_prices(model, pattern, own)
         if own
-        else quote(model, pattern, batch=batch)
+        else quote(model, pattern, batch=batch, regional=regional)
         for model in models
     ]
-    source = "yours, where given" if own else SOURCE + (", batch" if batch else "")
+    source = "yours, where given" if own else SOURCE + ", batch" * batch + ", regional" * regional
     if as_json:
         rows = [_as_json(each) | {"prices": source} for each in quotes]
         print(json.dumps(rows if len(rows) > 1 else rows[0], indent=1))
@@ -92,6 +100,8 @@ def _print_quote(quote: Quote, pattern: Pattern) -> None:
         output.print(f"Nothing is cached: the minimum is {quote.rules.minimum:,} tokens.")
     elif quote.cacheable < pattern.prefix and not pattern.growth:
         output.print(f"Hits come in steps of {quote.rules.step:,}: {quote.cacheable:,} are cached.")
+    if DAY in quote.rules.lifetimes:
+        output.print("24h is an upper limit. A hit is counted on for 30 minutes, which is usual.")
     if pattern.every is None:
         output.print("Each lifetime has the hit rate that you gave. To compare them, give --every.")
     output.print(f"Cheapest: {quote.cheapest.name}, at {show_dollars(quote.cheapest.usd)}.\n")

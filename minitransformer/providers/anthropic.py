@@ -71,6 +71,7 @@ class Options(Markable):
 
 class _Request(Options):
     tool_choice: Json | None = None
+    thread: Json | None = None
     system: str | list[Part] | None = None
     messages: Annotated[list[_Message], Field(min_length=1)]
 
@@ -94,7 +95,18 @@ def parse(body: Json, rules: Rules) -> Prompt:
         if message.content == []:
             raise ValueError(f"{path}.content: must not be empty")
         blocks += _content(message.content, f"{path}.content", "messages", message.role)
+    blocks = _from_the_last_summary(blocks)
+    if (request.thread or {}).get("type", "create") != "create":  # the body has only the new turn
+        held = Block("thread", "messages", "assistant", "hidden", as_text(request.thread or {}))
+        blocks.insert(sum(block.section != "messages" for block in blocks), held)
     return prompt_of(request, rules, blocks)
+
+
+def _from_the_last_summary(blocks: list[Block]) -> list[Block]:
+    """A compaction block stands for the messages before it, unless it failed and is empty."""
+    summaries = (n for n, block in enumerate(blocks) if block.kind == "compaction")
+    last = max((n for n in summaries if json.loads(blocks[n].text).get("content")), default=0)
+    return [block for block in blocks[:last] if block.section != "messages"] + blocks[last:]
 
 
 def _content(content: str | list[Part], path: str, section: str, role: str) -> Iterator[Block]:
@@ -127,11 +139,8 @@ def prompt_of(request: Options, rules: Rules, blocks: list[Block]) -> Prompt:
         if block.marker and not can_be_marked(block):
             path = block.path.removesuffix(".text")
             raise ValueError(f"{path}: cache_control cannot be set on thinking or on empty text")
-    if (
-        len(blocks) > 1
-        and blocks[0].section == "system"
-        and blocks[0].text.startswith(_BILLING_HEADER)
-    ):
+    has_header = len(blocks) > 1 and blocks[0].text.startswith(_BILLING_HEADER)
+    if has_header and blocks[0].section == "system" and not rules.keeps_billing_header:
         blocks = blocks[1:]
     if rules.drops_thinking:  # a turn begins with the user's words, and not with a tool's result
         turn = max((n for n, block in enumerate(blocks) if _is_said(block)), default=0)
@@ -150,7 +159,7 @@ def prompt_of(request: Options, rules: Rules, blocks: list[Block]) -> Prompt:
     if request.marker:
         _mark_the_last(blocks, request.marker)
     _check_markers(blocks)
-    return Prompt(request.model, rules, blocks, request.marker, _settings(request, blocks))
+    return Prompt(request.model, rules, blocks, request.marker, _settings(request, rules, blocks))
 
 
 def _is_said(block: Block) -> bool:
@@ -185,20 +194,19 @@ def _inner(block: Block, *kinds: str) -> list[Json]:
     return [each for each in objects_in(json.loads(block.text)) if each.get("type") in kinds]
 
 
-def _settings(request: Options, blocks: list[Block]) -> dict[str, Setting]:
+def _settings(request: Options, rules: Rules, blocks: list[Block]) -> dict[str, Setting]:
     sources = (each for block in blocks for each in _inner(block, "document", "search_result"))
     cites = any(each.get("citations") == {"enabled": True} for each in sources)
-    choice = request.tool_choice or "auto"
+    choice, output = request.tool_choice or "auto", request.output_config or {}
     return {
         "speed": Setting("system", request.speed or "standard"),
         "citations": Setting("system", str(cites)),
+        "output_config.format": Setting("system", json.dumps(output.get("format"))),
         "tool_choice": Setting(
             "messages", as_text({"type": choice} if isinstance(choice, str) else choice)
         ),
-        "thinking": Setting("messages", as_text(request.thinking or {"type": "disabled"})),
-        "output_config.effort": Setting(
-            "messages", str((request.output_config or {}).get("effort") or "high")
-        ),
+        "thinking": Setting("messages", as_text(request.thinking or {"type": rules.thinking})),
+        "output_config.effort": Setting("messages", str(output.get("effort") or rules.effort)),
         "images": Setting("messages", str(any(_inner(b, "image", "image_url") for b in blocks))),
     }
 

@@ -22,6 +22,9 @@ class Rules:
     step: int = 1  # a hit is a multiple of this many tokens
     batch_stacks: bool = True  # whether a batched request also gets the discount for reads
     drops_thinking: bool = False  # that of earlier turns is taken out of the prompt
+    thinking: str = "disabled"  # Claude's setting in a request that names none, as is the effort
+    effort: str = "high"
+    keeps_billing_header: bool = False  # in the prompt, as if it were any other text
 
     @property
     def provider(self) -> str:
@@ -32,6 +35,11 @@ class Rules:
         return tokens if tokens >= self.minimum else 0
 
 
+def dependable(lifetime: float) -> float:
+    """How long an entry can be counted on. OpenAI's 24h is an upper limit: 30 minutes is usual."""
+    return MINUTES_30 if lifetime == DAY else lifetime
+
+
 def _claude(minimum: int, drops_thinking: bool = False) -> Rules:
     return Rules("anthropic", minimum, (MINUTES_5, HOUR), drops_thinking=drops_thinking)
 
@@ -40,11 +48,13 @@ LOCAL = Rules("local", 0, (MINUTES_5,))
 _FOR_MINUTES = Rules("automatic", 1024, (MINUTES_5,), step=128)
 _FOR_A_DAY = replace(_FOR_MINUTES, lifetimes=(DAY, MINUTES_5))
 _TABLE = {
-    _claude(512): """
+    replace(_claude(512), thinking="adaptive"): """
         claude-fable-5-2 claude-fable-5-1 claude-fable-5 claude-mythos-5-2 claude-mythos-5-1
-        claude-mythos-5 claude-opus-5-6 claude-opus-5-5 claude-opus-5 claude-sonnet-5-6
-        claude-sonnet-5-5 claude-haiku-5-5""",
-    _claude(1024): "claude-opus-4-8 claude-sonnet-5 claude-sonnet-4-6",
+        claude-mythos-5 claude-opus-5 claude-sonnet-5-6 claude-sonnet-5-5""",
+    replace(_claude(512), thinking="adaptive", effort="medium"): """
+        claude-opus-5-6 claude-opus-5-5 claude-haiku-5-5""",
+    replace(_claude(1024), thinking="adaptive"): "claude-sonnet-5",
+    _claude(1024): "claude-opus-4-8 claude-sonnet-4-6",
     _claude(1024, drops_thinking=True): """
         claude-sonnet-4-5 claude-sonnet-4-5-20250929 claude-sonnet-4-0 claude-sonnet-4-20250514""",
     _claude(2048): "claude-opus-4-7",
@@ -75,9 +85,9 @@ MODELS = {name: rules for rules, names in _TABLE.items() for name in names.split
 # The other models that the SDKs list, by a pattern of their names.
 WITHOUT_RULES = {
     r"gpt-3\.5-turbo.*|gpt-4(-.*)?|gpt-4o-2024-05-13": "it is older than prompt caching",
-    r".*-pro(-[\d-]+)?|chatgpt-4o-latest|computer-use-preview.*": "its reads have no discount",
+    r"(gpt-|o\d).*-pro(-[\d-]+)?|chatgpt-4o-latest|computer-use.*": "its reads have no discount",
     r"gpt-.*audio.*": "audio is counted and priced apart from text",
-    r".*-(search-preview|deep-research).*": "its own searches make up most of its prompt",
+    r"(gpt-|o\d).*-(search-preview|deep-research).*": "its own searches make up most of its prompt",
     r"gpt-daybreak-.*|gpt-rosalind-research": "the guides do not say which generation it follows",
 }
 

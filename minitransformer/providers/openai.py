@@ -112,11 +112,13 @@ def content_blocks(
         part.type = "text" if part.type in _TEXT_TYPES else part.type
         block = anthropic.block_of(part, f"{path}[{number}]", section, role)
         if rules.provider != "anthropic":
-            own = part.prompt_cache_breakpoint
-            block = block._replace(
-                marker=LIFETIMES.get(own.ttl or "", request.lifetime) if own else None
-            )
+            block = block._replace(marker=marker_of(part, request))
         yield block
+
+
+def marker_of(part: Part, request: Options) -> int | None:
+    own = part.prompt_cache_breakpoint
+    return LIFETIMES.get(own.ttl or "", request.lifetime) if own else None
 
 
 def prompt_of(

@@ -26,7 +26,10 @@ from minitransformer.providers.usage import Usage
 SOURCE = f"genai-prices {genai_prices.__version__}"
 # What the price list lacks, as multiples of its prices. From the providers' guides.
 _WRITE_FEES = {MINUTES_5: "1.25", MINUTES_30: "1.25", HOUR: "2", HOURS_12: "2.5"}
-_US_ONLY = Decimal("1.1")  # Anthropic's inference_geo
+_REGIONAL = Decimal("1.1")
+_SAME_IN_EVERY_REGION = re.compile(  # Claude before 4.5, and OpenAI's before 2026-03-05
+    r"claude-(3.*|\w+-4-([01]|2025)(\d{4}|-\d+)?)|gpt-([34].*|5(\.[123])?(-.*)?)|o\d.*|codex.*"
+)
 _LISTED_WRITES = {MINUTES_5: "cache_write", MINUTES_30: "cache_write", HOUR: "cache_write_1h"}
 
 
@@ -55,7 +58,7 @@ class Tariff:
     batch: bool = False
     tier: str | None = None  # such as "flex". None is the standard one, as for the speed
     speed: str | None = None
-    is_us_only: bool = False
+    is_regional: bool = False  # it must be served in one part of the world, which may cost more
 
     def dollars(self, usage: Usage) -> Decimal:
         """For one request. Tokens summed over several would be taken for one dearer prompt."""
@@ -77,9 +80,11 @@ def dollars(model: str, usage: Usage, *, batch: bool = False) -> Decimal:
     return rates_for(model, usage.prompt, batch=batch).dollars(usage)
 
 
-def rates_for(model: str, prompt_tokens: int, *, batch: bool = False) -> Rates:
+def rates_for(
+    model: str, prompt_tokens: int, *, batch: bool = False, regional: bool = False
+) -> Rates:
     rules_for(model)  # which refuses a misspelt name, with a hint
-    return Tariff(model, batch=batch).rates(prompt_tokens)
+    return Tariff(model, batch=batch, is_regional=regional).rates(prompt_tokens)
 
 
 def _listing(tariff: Tariff) -> ModelInfo:
@@ -129,7 +134,8 @@ def _rates(tariff: Tariff, prices: ModelPrice, tokens: int) -> Rates:
             raise ValueError(f"{SOURCE} has no {name} price for {tariff.model}")
         if isinstance(price, TieredPrices):
             price = [price.base, *(tier.price for tier in price.tiers if tokens > tier.start)][-1]
-        return price * _US_ONLY if tariff.is_us_only else price
+        is_dearer = tariff.is_regional and not _SAME_IN_EVERY_REGION.fullmatch(tariff.model)
+        return price * _REGIONAL if is_dearer else price
 
     def write(lifetime: int) -> Decimal:
         if rules and rules.regime == "automatic":

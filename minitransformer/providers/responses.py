@@ -1,5 +1,6 @@
 """OpenAI's Responses API: its request as a Prompt, and its way of writing usage."""
 
+import json
 from typing import Literal
 
 from minitransformer.providers import openai
@@ -11,6 +12,11 @@ from minitransformer.providers.validation import Wire, validated
 
 # With one of these, the provider holds a part of the prompt, and the body has only the rest.
 HELD_BY_THE_PROVIDER = ("prompt", "conversation", "previous_response_id")
+MARKABLE_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+
+
+class _Output(Wire):
+    output: str | list[openai.Part] | None = None
 
 
 class _Item(Wire):
@@ -66,7 +72,14 @@ def _item(item: _Item, path: str, section: str, request: _Request, rules: Rules)
     fields = {"type": item.type, **item.rest}
     if isinstance(item.content, list):  # as a reasoning item may have
         fields["content"] = [part.fields for part in item.content]
-    return [Block(path, section, role, str(item.type), as_text(fields))]
+    marker = None
+    if item.type in MARKABLE_OUTPUTS:
+        # It may be a string or a list. A marker anywhere in it marks the whole output.
+        parts = validated(_Output, fields, path).output or ""
+        parts = [openai.Part(type="input_text", text=parts)] if isinstance(parts, str) else parts
+        marker = next(filter(None, (openai.marker_of(part, request) for part in parts)), None)
+        fields["output"] = [json.loads(as_text(part.fields)) for part in parts]
+    return [Block(path, section, role, str(item.type), as_text(fields), marker)]
 
 
 def usage_json(usage: Usage) -> Json:

@@ -39,11 +39,16 @@ def positions_of(prompt: Prompt, layout: Layout, owner: str = "") -> Positions:
     root = sha256(prompt.cache_name(owner).encode()).digest()
     if prompt.rules.regime == "automatic":
         return _every_step(prompt, layout, root)
+    return marked_positions(prompt, layout, block_names(prompt, root))
+
+
+def marked_positions(prompt: Prompt, layout: Layout, names: list[bytes]) -> Positions:
+    """Where entries end at markers. The `names` are the blocks', and no marker changes them."""
     anthropic = prompt.rules.regime == "anthropic"
     writes, looks = _anthropic_positions(prompt) if anthropic else _openai_positions(prompt)
     tokens = list(layout.block_ends)
     writes = {at: writes[at] for at in sorted(writes) if tokens[at] >= prompt.rules.minimum}
-    return Positions(block_names(prompt, root), tokens, writes, looks, layout.total)
+    return Positions(names, tokens, writes, looks, layout.total)
 
 
 def decide(positions: Positions, ledger: Ledger, now: float) -> Decision:
@@ -125,13 +130,17 @@ def _openai_positions(prompt: Prompt) -> tuple[dict[int, int], set[int]]:
     looks = {at for at, _ in markers[-80:]}
     if prompt.automatic is None:
         return dict(markers[-4:]), looks
-    ends = [
+    blocks = prompt.blocks
+    ends = [at for at, block in enumerate(blocks) if block.ends_message and block.role == "user"]
+    ends += [  # several results in a row have one end
         at
-        for at, block in enumerate(prompt.blocks)
-        if block.ends_message and block.role != "assistant"
+        for at, block in enumerate(blocks)
+        if block.role == "tool" and (at + 1 == len(blocks) or blocks[at + 1].role != "tool")
     ]
+    opening = [at for at, block in enumerate(blocks) if block.section == "system"][-1:]
+    ends = sorted(opening + ends)
     writes = dict.fromkeys(ends[-1:], prompt.automatic) | dict(markers[-3:])
-    return writes, looks.union(ends[-1 - LOOKBACK :])
+    return writes, looks.union(opening, ends[-1 - LOOKBACK :])
 
 
 def _every_step(prompt: Prompt, layout: Layout, name: bytes) -> Positions:

@@ -8,7 +8,15 @@ from functools import partial
 from typing import NamedTuple
 
 from minitransformer.model.checks import check_integer, check_number
-from minitransformer.providers.models import HOURS_12, MINUTES_5, MODELS, Rules, rules_for
+from minitransformer.providers.models import (
+    HOURS_12,
+    MINUTES_5,
+    MODELS,
+    Rules,
+    UnknownModel,
+    dependable,
+    rules_for,
+)
 from minitransformer.providers.prices import Rates, rates_for
 from minitransformer.providers.usage import Usage
 from minitransformer.traffic.units import show_seconds
@@ -113,8 +121,11 @@ class Quote:
         return min(self.strategies, key=lambda strategy: strategy.usd)
 
 
-def quote(model: str, pattern: Pattern, *, batch: bool = False) -> Quote:
-    rates_at = partial(rates_for, model, batch=batch)
+def quote(model: str, pattern: Pattern, *, batch: bool = False, regional: bool = False) -> Quote:
+    if model not in MODELS:
+        how = "To price another model, give --input-price, --output-price and --read-price"
+        raise ValueError(f"{UnknownModel(model)}. {how}")
+    rates_at = partial(rates_for, model, batch=batch, regional=regional)
     return quote_at(model, rules_for(model), rates_at, pattern)
 
 
@@ -130,15 +141,16 @@ def quote_at(model: str, rules: Rules, rates_at: Callable[[int], Rates], pattern
 
     def strategy(name: str, lifetime: int, is_kept_alive: bool = False) -> Strategy:
         usd = hits = Decimal(0)
+        kept = dependable(lifetime)
         for turns in groups:
             old, new = rules.cacheable(turns.previous_prefix), rules.cacheable(turns.prefix)
-            misses = Decimal(turns.is_first) if is_kept_alive else pattern.misses(turns, lifetime)
+            misses = Decimal(turns.is_first) if is_kept_alive else pattern.misses(turns, kept)
             usd += misses * dollars(turns, 0, {lifetime: new})
             usd += (turns.number - misses) * dollars(turns, old, {lifetime: new - old})
             hits += turns.number - misses if old else 0
             if is_kept_alive and old:  # a ping is the prefix alone, with no output
                 ping = Usage(old, plain=turns.previous_prefix - old)
-                pings = turns.pauses * pattern.pings(PING_AFTER * lifetime)
+                pings = turns.pauses * pattern.pings(PING_AFTER * kept)
                 usd += pings * rates_at(ping.prompt).dollars(ping)
         is_simple = not (is_kept_alive or pattern.growth)
         share = float(hits / pattern.requests)
@@ -162,16 +174,12 @@ def break_even(rates: Rates, lifetime: int) -> float | None:
     return float((write - rates.plain) / (write - rates.read))
 
 
-def quote_own_prices(
-    model: str, pattern: Pattern, own: dict[str, Decimal], *, batch: bool = False
-) -> Quote:
+def quote_own_prices(model: str, pattern: Pattern, own: dict[str, Decimal]) -> Quote:
     """`own` may have plain, output, read, write and long_write, in dollars per million tokens.
 
     For a known model, the cache's prices keep their ratio to the input price unless they are given.
     An unknown one needs the first three, and has one five-minute lifetime and no minimum.
     """
-    if batch:
-        raise ValueError("--batch cannot change your own prices: give the batch prices themselves")
     if model in MODELS or not {"plain", "output", "read"} <= set(own):
         rules, listed = rules_for(model), rates_for(model, pattern.prefix + pattern.fresh)
     else:

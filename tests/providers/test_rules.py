@@ -256,6 +256,65 @@ def test_gpt_5_6_hits_at_the_ends_of_messages(api):
     assert api.send(gpt("gpt-5.6", user(LONG), user("More"))).read == first.written > 0
 
 
+def test_gpt_5_6_always_looks_at_the_end_of_the_opening_developer_block(api):
+    opening = {"role": "developer", "content": LONG}
+    warm = api.send(gpt("gpt-5.6", opening))
+    many = [user(f"Message {n}") for n in range(30)]
+    assert api.send(gpt("gpt-5.6", opening, *many)).read == warm.written > 0
+
+
+def tool_output(n, output="ok"):
+    return {"type": "function_call_output", "call_id": f"c{n}", "output": output}
+
+
+def test_gpt_5_6_counts_a_run_of_tool_results_as_one_end(api):
+    first = api.send(response_to("gpt-5.6", [user(LONG)]))
+    results = [user(LONG), *map(tool_output, range(30))]
+    assert api.send(response_to("gpt-5.6", results)).read == first.written > 0
+
+
+def test_a_tools_output_can_carry_a_marker_which_is_no_part_of_the_prompt(api):
+    def send(*items):
+        return api.send(response_to("gpt-5.6", [*items], prompt_cache_options={"mode": "explicit"}))
+
+    def marked(n):
+        return tool_output(n, [{"type": "input_text", "text": LONG} | BREAKPOINT])
+
+    first = send(marked(0))
+    second = send(marked(0), marked(1))
+    assert second.read == first.written > 0
+    assert send(tool_output(0, LONG), marked(1)).read == cached(second)
+
+
+@pytest.mark.parametrize(
+    ("model", "thinking", "effort"),
+    [
+        (SONNET, "disabled", "high"),
+        ("claude-sonnet-5", "adaptive", "high"),
+        ("claude-opus-5", "adaptive", "high"),
+        ("claude-opus-5-5", "adaptive", "medium"),
+    ],
+)
+def test_a_setting_that_is_left_out_is_the_models_own_default(api, model, thinking, effort):
+    def send(**options):
+        return api.send(claude(user(LONG), model=model, **MARKER, **options))
+
+    other = {"adaptive": "disabled", "disabled": "adaptive"}[thinking]
+    written = send().written
+    assert send(thinking={"type": thinking}, output_config={"effort": effort}).read == written > 0
+    assert send(thinking={"type": other}).read == send(output_config={"effort": "low"}).read == 0
+
+
+def test_the_messages_before_a_summary_are_ignored_unless_it_failed():
+    def texts(summary):
+        reply = {"role": "assistant", "content": [{"type": "compaction", "content": summary}]}
+        body = claude(user("Old"), reply, user("New"), system="Rules")
+        blocks = anthropic.parse(body, rules_for(SONNET)).blocks
+        return [block.text for block in blocks if block.kind == "text"]
+
+    assert (texts("So far"), texts(None)) == (["Rules", "New"], ["Rules", "Old", "New"])
+
+
 def test_an_entry_is_readable_once_its_response_has_begun():
     prompt, ledger = (
         anthropic.parse(claude(system=[text(LONG * 4, "5m")]), rules_for(SONNET)),
@@ -286,6 +345,7 @@ def test_speed_and_citations_lose_the_system_text_and_keep_the_tools():
     cited = {"type": "document", "source": source, "citations": {"enabled": True}}
     assert cached(api.send(body)) == api.send(body | {"speed": "standard"}).read > tools
     assert api.send(body | {"speed": "fast"}).read == tools
+    assert api.send(body | {"output_config": {"format": {"type": "json_schema"}}}).read == tools
     assert api.send(body | {"messages": [user(cited)]}).read == tools
 
 

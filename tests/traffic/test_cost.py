@@ -96,6 +96,30 @@ def test_openai_keeps_a_prefix_for_a_day_by_default_where_it_can():
     assert [(each.name, each.hit_rate) for each in defaults] == [("24h", 0.999), ("5m", 0)]
 
 
+def test_no_hit_is_counted_on_after_hours_even_with_24h():
+    assert quote("gpt-5.4", Pattern(prefix=8000, every=7200)).strategies[1].hit_rate == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "factor"),
+    [
+        *((name, "1.1") for name in ("gpt-5.4", "gpt-5.4-mini", "gpt-6-sol", "claude-haiku-4-5")),
+        *((name, "1") for name in ("gpt-5", "gpt-5.2", "gpt-4o", "o3", "claude-sonnet-4-20250514")),
+    ],
+)
+def test_a_regional_endpoint_costs_a_tenth_more_for_later_models(model, factor):
+    usual, regional = (
+        quote(model, Pattern(prefix=8000, output=9, hit_rate=0.5), regional=each).strategies[1].usd
+        for each in (False, True)
+    )
+    assert regional == usual * Decimal(factor)
+
+
+def test_another_makers_model_is_not_said_to_have_no_discount():
+    with pytest.raises(ValueError, match=r"no caching rules are known.*give --input-price"):
+        quote("gemini-2.5-pro", Pattern(prefix=8000, hit_rate=0.5))
+
+
 def test_break_even_and_the_cheapest():
     found = quote(SONNET, Pattern(prefix=8000, every=1200))
     assert [round(each.break_even, 3) for each in found.strategies[1:3]] == [0.217, 0.526]
