@@ -311,6 +311,9 @@ def explain(
     min_read_share: Annotated[
         float | None, typer.Option(help="Exit with 1 if less of the prompt tokens were read.")
     ] = None,
+    fail_on_findings: Annotated[
+        bool, typer.Option("--fail-on-findings", help="Exit with 1 if there is a fault to mend.")
+    ] = False,
     alias: Annotated[
         list[str] | None,
         typer.Option(
@@ -318,10 +321,10 @@ def explain(
         ),
     ] = None,
 ) -> None:
-    """Replay a log of Anthropic or OpenAI requests, and say why they missed the cache."""
+    """Say why a log's requests missed the cache, and what a fix would save."""
     from minitransformer.cli.explain import run_explain
 
-    run_explain(log, as_json, min_read_share, alias or [])
+    run_explain(log, as_json, min_read_share, fail_on_findings, alias or [])
 
 
 def _standard_input() -> io.TextIOWrapper:

@@ -5,6 +5,7 @@ The figures for text and tools were fitted to recorded calls: docs/bill.md says 
 
 import json
 import re
+from functools import lru_cache
 from itertools import accumulate
 
 from minitransformer.providers.pictures import picture_tokens
@@ -50,6 +51,7 @@ def _preamble(prompt: Prompt) -> int:
     return (_GPT_5_CHAT_ON_TOOLS if is_gpt_5_chat else _GPT_ON_TOOLS) * (first.kind == "tool")
 
 
+@lru_cache(2**14)  # each turn of a conversation repeats the blocks of the last
 def _size(block: Block, model: str) -> float | None:
     """OpenAI writes tools and their calls out without most of the JSON around them."""
     is_claude = model.startswith("claude")

@@ -30,6 +30,10 @@ class Rules:
     def provider(self) -> str:
         return {"anthropic": "anthropic", "local": "local"}.get(self.regime, "openai")
 
+    @property
+    def has_markers(self) -> bool:
+        return self.regime in ("anthropic", "marked")
+
     def cacheable(self, tokens: int) -> int:
         tokens -= tokens % self.step
         return tokens if tokens >= self.minimum else 0

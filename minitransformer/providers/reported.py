@@ -1,11 +1,13 @@
 """What a response says that it used, in any of the providers' and gateways' spellings."""
 
+import re
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from minitransformer.providers.models import HOUR, HOURS_12, MINUTES_5, MINUTES_30
+from minitransformer.providers.raw import Json, objects_in
 from minitransformer.providers.usage import Usage
 
 # A null is 0. Pydantic takes 1100.0, as pandas writes it, for a whole number.
@@ -17,6 +19,11 @@ _LIFETIMES = {
     "ttl_30m_tokens": MINUTES_30,
     "ttl_12h_tokens": HOURS_12,
 }
+
+# DeepSeek's, Mistral's and others' names for the part of `prompt_tokens` that was read.
+_OTHER_READS = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")
+_NO_CACHE_COUNT = re.compile("miss|uncached|cost|discount")
+_READS = {"cache_read_input_tokens", *_OTHER_READS}
 
 
 class _Lenient(BaseModel):
@@ -46,11 +53,13 @@ class Counts(_Lenient):
     cache_read_input_tokens: Count = 0
     cache_creation_input_tokens: Count = 0
     cache_creation: dict[str, Count] | None = None
+    other_read: Annotated[Count, Field(validation_alias=AliasChoices(*_OTHER_READS))] = 0
     input_tokens_details: _Details | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
     # The provider may run the model several times for one request, and bills each.
     iterations: list["Counts"] | None = None
+    type: str | None = None
     model: str | None = None
     server_tool_use: dict[str, Count] | None = None
     service_tier: str | None = None
@@ -82,6 +91,7 @@ class Counts(_Lenient):
         elif unsplit and total:
             raise ValueError("usage: its writes by lifetime are more than its writes in all")
         read = self.cache_read_input_tokens or details.cached_tokens
+        read = read or (self.other_read if self.prompt_tokens else 0)
         plain = self.input_tokens if self.prompt_tokens is None else self.prompt_tokens
         if plain is None:
             raise ValueError("usage: it has neither input_tokens nor prompt_tokens")
@@ -93,6 +103,13 @@ class Counts(_Lenient):
         if plain < 0:
             raise ValueError("usage: more tokens were read and written than the prompt has")
         return Usage(read, written, plain, self.output_tokens or self.completion_tokens)
+
+    @property
+    def billed_runs(self) -> list["Counts"]:
+        """If a model declines before any output, and another takes over, its attempt is free."""
+        runs = self.iterations or [self]
+        fallbacks = {run.model for run in runs if run.type == "fallback_message"}
+        return [run for run in runs if run.output_tokens or not fallbacks or run.model in fallbacks]
 
     @property
     def charged(self) -> Decimal | None:
@@ -107,6 +124,24 @@ class Counts(_Lenient):
             self.completion_tokens_details,
         )
         return any(each.audio_tokens for each in details if each)
+
+
+def has_a_read_count(usage: Json) -> bool:
+    """A count of 0 says that nothing was read. With no count, that is not known."""
+    return any(each.get(name) is not None for each in objects_in(usage) for name in _READS)
+
+
+def unknown_cache_count(usage: Json, understood: Usage) -> str | None:
+    """The name of a count that speaks of the cache, and is none of those that we took from it."""
+    taken = {0, understood.read, understood.written, *understood.written_by_lifetime.values()}
+    for each in objects_in(usage | {"iterations": None}):
+        for name, count in each.items():
+            if name.startswith(("ephemeral_", "ttl_")) and count and name not in _LIFETIMES:
+                return name
+            is_a_count = isinstance(count, int | float) and not _NO_CACHE_COUNT.search(name)
+            if is_a_count and "cach" in name.lower() and count not in taken:
+                return name
+    return None
 
 
 class _Output(_Lenient):
@@ -125,6 +160,7 @@ class Response(_Lenient):
     service_tier: str | None = None
     output: list[_Output] | None = None
     tool_usage: _ToolUsage | None = None
+    context_management: Any = None
 
     def calls(self, kind: str) -> int:
         return sum(item.type == f"{kind}_call" for item in self.output or [])
@@ -135,6 +171,11 @@ class Response(_Lenient):
             return self.tool_usage.web_search.get("num_requests", 0)
         by_claude = self.usage.server_tool_use if self.usage else None
         return (by_claude or {}).get("web_search_requests", 0) or self.calls("web_search")
+
+    @property
+    def was_edited(self) -> bool:
+        edits = self.context_management
+        return isinstance(edits, dict) and bool(edits.get("applied_edits"))
 
     @property
     def made_pictures(self) -> bool:

@@ -20,7 +20,8 @@ _LINKS = {"source.url", "image_url", "image_url.url", "video_url.url", "file_url
 _URL = re.compile(r"(?P<scheme>\w+://)?([^/?#]*@)?(?P<host>[^/?#]*)(?P<rest>.*)", re.DOTALL)
 # The parts of a provider's path that `explain` reads: the model, and which API it is.
 _READABLE_PATH = re.compile(
-    r"/(?:models?|deployments)/[^/]+|/(?:v1|messages|chat/completions|responses|invoke)(?=/|$)"
+    r"/(?:models?|deployments)/[^/]+"
+    r"|/(?:v1|messages|chat/completions|responses|invoke|invoke-with-response-stream)(?=/|$)"
 )
 
 

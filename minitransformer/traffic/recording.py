@@ -14,7 +14,7 @@ import httpx2
 
 from minitransformer.traffic.keys import endpoint_without_keys
 from minitransformer.traffic.private_log import check_private
-from minitransformer.traffic.recorded import log_call, summary_of
+from minitransformer.traffic.recorded import events_in, log_call, summary_of
 
 LONGEST_DELAY = 0.05  # seconds that a call waits for its line, before the writing goes on alone
 _ENDINGS = ("/messages", "/chat/completions", "/responses", "rawPredict", "RawPredict", "/invoke")
@@ -86,7 +86,7 @@ class _Recorder:
         try:
             who = [response.headers.get(name) or request.headers.get(name) for name in _WORKSPACE]
             body = json.loads(request.content)
-            summary = {"status_code": response.status_code, **summary_of(text)}
+            summary = {"status_code": response.status_code, **summary_of(events_in(text))}
             with self.lock:
                 log_call(
                     self.path,

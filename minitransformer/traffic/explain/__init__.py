@@ -1,13 +1,22 @@
 """Why a log's requests missed the cache, and what mending that would save.
 
-The usage that the provider reported is the truth. A replay under its rules only explains it.
+The usage that was reported is the truth. A replay under the cache's rules only explains it.
 
-envelopes    finds the request and the response in each kind of log
-log          makes requests of them, and `bills` prices those
-sizes        says where each block falls among the reported tokens
-replay       runs the requests under the rules, as they were or after a fix
-history      finds the earlier request most like each, and `differences` how the two differ
-retrieval    sets aside what they share only by chance
-causes/      each cause: how it is found, what is said of it, and its fix, made of `edits`
-report       prices each fix, `changes` shows it, and `text` prints it all
+Reading the log
+    envelopes, outcomes   find the request and its usage, whichever tool logged them
+    log                   makes requests of them, and `bills` prices those
+    doubts                says which of them get no verdict, and why
+
+The facts
+    kin, differences      the earlier request that each shares most with, and where they part
+    sizes                 where each block falls among the reported tokens
+    replay                what each should have read. It and `kin` use the tree in `prefixes`
+    losses                each token that was not read is new, or is charged to one cause
+
+The advice
+    fixes, templates      the plain changes that a person might make, built from `edits`
+    markers               the ways in which markers could then be placed
+    findings              replays them, and keeps the best if it pays
+
+`report` adds it all up, `changes` shows a fix, and `text` prints the report.
 """

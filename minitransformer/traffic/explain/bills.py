@@ -1,5 +1,6 @@
 """What one request cost, and what it would cost with other usage."""
 
+import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -10,6 +11,10 @@ from minitransformer.providers.usage import Usage, total
 from minitransformer.traffic.explain.envelopes import Envelope
 
 _STANDARD = (None, "", "auto", "default", "standard", "standard_only", "batch")
+# OpenAI's and Vertex's. Bedrock has the region in the model's name, which the price list knows.
+_REGIONAL_HOST = re.compile(
+    r"https://([a-z]{2}\.api\.openai\.com|[\w-]+-aiplatform\.googleapis\.com|aiplatform\.\w+\.rep\.)"
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ def bill_of(envelope: Envelope, name: str, response: Response, runs: list[Usage]
             raise ValueError("audio and generated pictures have prices of their own")
         paid = tariff.fee("web_searches", response.web_searches)
         paid += tariff.fee("storage_searches", response.calls("file_search"))
-        for run, usage in zip(counts.iterations or [counts], runs, strict=False):
+        for run, usage in zip(counts.billed_runs, runs, strict=False):
             is_other = run.model and makers_name(run.model)[0] != tariff.model  # such as an advisor
             own = (
                 replace(tariff, model=run.model or "", cloud=None, speed=None)
@@ -54,11 +59,12 @@ def _tariff(envelope: Envelope, name: str, response: Response, counts: Counts) -
     asked, (model, cloud) = envelope.body, makers_name(name)
     tier = counts.service_tier or response.service_tier or asked.get("service_tier")
     speed = counts.speed or asked.get("speed")
+    is_regional = bool(_REGIONAL_HOST.match(envelope.url))
     return Tariff(
         model,
         (cloud, name.rpartition("/")[2] if cloud == "aws" else model) if cloud else None,
         envelope.is_batch or tier == "batch",
         None if tier in _STANDARD else str(tier),
         None if speed in _STANDARD else str(speed),
-        (counts.inference_geo or asked.get("inference_geo")) == "us",
+        (counts.inference_geo or asked.get("inference_geo")) == "us" or is_regional,
     )

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from minitransformer.providers.prompt import Block
+from minitransformer.providers.raw import Json
 from minitransformer.store.index import shared_length
 
 _BEFORE, _AFTER = 24, 40  # characters shown around a difference
@@ -33,7 +34,7 @@ def changes(old: Any, new: Any, path: str = "") -> Iterator[Change]:
     if isinstance(old, dict) and isinstance(new, dict) and _keeps_order(old, new):
         for name in old | new:
             yield from changes(old.get(name), new.get(name), f"{path}.{name}".lstrip("."))
-    elif isinstance(old, list) and isinstance(new, list):
+    elif isinstance(old, list) and isinstance(new, list) and _lines_up(old, new, path):
         for number, pair in enumerate(zip_longest(old, new)):
             yield from changes(*pair, f"{path}[{number}]")
     elif _spelt(old) != _spelt(new):
@@ -54,6 +55,22 @@ def place_of(old: Block, new: Block) -> Place:
     offset = shared_length(was, now)
     shown = slice(max(offset - _BEFORE, 0), offset + _AFTER)
     return Place(path, offset, was[shown], now[shown])
+
+
+def tool_name(tool: Json) -> str:
+    inner = tool.get("function")
+    return str((inner if isinstance(inner, dict) else tool).get("name", tool.get("type")))
+
+
+def tool_names(body: Json) -> list[str]:
+    return [*map(tool_name, body.get("tools") or [])]
+
+
+def _lines_up(old: list[Any], new: list[Any], path: str) -> bool:
+    """If not, the lists are shown whole, since item by item everything would seem to differ."""
+    if path == "tools":
+        return [*map(tool_name, old)] == [*map(tool_name, new)]
+    return path not in ("messages", "input") or abs(len(old) - len(new)) < 2
 
 
 def _keeps_order(old: dict[str, Any], new: dict[str, Any]) -> bool:

@@ -1,24 +1,26 @@
-"""How a prompt differs from an earlier one, and how much they still share after that."""
+"""Where a prompt parts from an earlier one, and what the two still share after that."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby, takewhile
+from functools import lru_cache
 from typing import Literal
 
 from minitransformer.providers.prompt import Block
 from minitransformer.store.index import shared_length
-from minitransformer.traffic.explain.segments import Segmenter
 
-FIXED_SHARE = 0.25  # a block with less in common than this has it by chance
-# none       One prompt is a prefix of the other.
-# hidden     They part where the log does not show what was sent.
-# tools      The tools are others, or in another order.
-# history    It goes on with the same conversation, whose earlier turns were edited or cut.
-# reordered  The same texts, in another order.
-# drawn      Retrieved text begins here: see `retrieval`.
-# variable   Some text is other than it was.
-Kind = Literal["none", "hidden", "tools", "history", "reordered", "drawn", "variable"]
+BY_CHANCE = 0.25  # a block with no more than this in common is taken for new
+MOST_REORDERED = 200  # blocks
+ENDING = re.compile(r"\n+|[.?!] +")
+# A line or a sentence, with its ending. A time or an address has no such ending inside it.
+_PIECE = re.compile(r"(?:[^\n.?!\u3002\uff01\uff1f]++|[.?!](?! ))*+(?:[.?!] +|\n+|.|\Z)", re.DOTALL)
+# none     One prompt is a prefix of the other.
+# hidden   They part where the log does not show what was sent.
+# tools    The tools are others, or in another order.
+# history  It goes on with the same conversation, whose earlier turns were edited or dropped.
+# text     Some other text is not what it was.
+Kind = Literal["none", "hidden", "tools", "history", "text"]
 
 
 @dataclass(frozen=True)
@@ -26,75 +28,99 @@ class Difference:
     kind: Kind
     block: int  # the first that differs
     offset: int = 0  # the characters of it that do not
-    fixed: Sequence[int] = ()  # for it and each later block: further characters that both have
-    last_fixed: int = -1  # the last block with some of those
-    last_changed: int = -1  # the last up to there that differs
-    blanks: int = 0  # the separate stretches of changing text up to there
-    is_reordered: bool = False
-
-    @property
-    def in_common(self) -> int:
-        return self.offset + sum(self.fixed)
+    shares: Sequence[float] = ()  # of it and each later block: how much the earlier prompt had too
+    is_small: bool = False  # most of what the earlier prompt had after it is still there
+    reordered: int = 0  # how many blocks from there on have the same text in another order
+    reply: int = 0  # in a history: the block at which the reply to the earlier prompt begins
 
 
-def compare(
-    earlier: Sequence[Block], later: Sequence[Block], shared: int, segments: Segmenter
-) -> Difference:
-    """The two begin with `shared` equal blocks, and no more."""
-    if shared in (len(earlier), len(later)):
-        return Difference("none", shared)
-    old, new = earlier[shared:], later[shared:]
-    if "hidden" in (old[0].kind, new[0].kind):
-        return Difference("hidden", shared)
-    is_alike = old[0].content[:2] == new[0].content[:2]
-    offset = shared_length(old[0].text, new[0].text) if is_alike else 0
-    old_parts = [segments(old[0], offset), *map(segments, old[1:])]
-    new_parts = [segments(new[0], offset), *map(segments, new[1:])]
-    known = set(chain.from_iterable(old_parts))
-
-    fixed = []
-    for parts in new_parts:
-        common = sum(map(len, filter(known.__contains__, parts)))
-        fixed.append(common if common >= FIXED_SHARE * sum(map(len, parts)) else 0)
-    last = max((number for number, size in enumerate(fixed) if size), default=0)
-    if is_reordered := _is_reordered(old_parts, new_parts, known):
-        # Reordering can mend only blocks that were sent before, so stop at the first new one.
-        last = len(list(takewhile(known.issuperset, new_parts[1:])))
-    changed = max(n for n in range(last + 1) if n >= len(old) or old[n].content != new[n].content)
-    is_known = map(known.__contains__, chain.from_iterable(new_parts[: last + 1]))
-    blanks = sum(not found for found, _ in groupby(is_known))
-
-    kind: Kind = "reordered" if is_reordered else "variable"
-    if "tools" in (old[0].section, new[0].section):
+def compare(old: Sequence[Block], new: Sequence[Block]) -> Difference:
+    pairs = enumerate(zip(old, new, strict=False))
+    at = next((n for n, (a, b) in pairs if a is not b and a.content != b.content), None)
+    if at is None:
+        return Difference("none", min(len(old), len(new)))
+    if "hidden" in (old[at].kind, new[at].kind):
+        return Difference("hidden", at)
+    is_alike = old[at].content[:2] == new[at].content[:2]
+    offset = shared_length(old[at].text, new[at].text) if is_alike else 0
+    reordered = _reordered(old[at:], new[at:], offset)
+    shares = _shares(old[at:], new[at:], offset)
+    shares[:reordered] = [1.0] * reordered
+    kept = sum(share * len(block.text) for share, block in zip(shares, new[at:], strict=True))
+    is_small = kept - offset > 0.6 * (sum(len(block.text) for block in old[at:]) - offset)
+    reply = _start_of_the_reply(old, new, at, shares[0]) if new[at].section == "messages" else 0
+    kind: Kind = "history" if reply else "text"
+    if "tools" in (old[at].section, new[at].section):
         kind = "tools"
-    elif _goes_on(earlier, later, shared, 2 * (offset + fixed[0]) > len(new[0].text)):
-        kind = "history"
-    return Difference(
-        kind, shared, offset, fixed, shared + last, shared + changed, blanks, is_reordered
+    return Difference(kind, at, offset, shares, is_small, reordered, reply)
+
+
+@lru_cache(2**12)
+def pieces(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, _PIECE.findall(text)))
+
+
+def shared_ending(first: str, second: str) -> int:
+    return shared_length(first[::-1], second[::-1])
+
+
+def _shares(old: Sequence[Block], new: Sequence[Block], offset: int) -> list[float]:
+    before, after = {block.text for block in old}, {block.text for block in new}
+    known = {piece for text in before - after for piece in pieces(text)}
+    shares = []
+    for block in new:
+        if block.text in before:
+            shares.append(float(block.kind != "hidden"))
+            continue
+        text, start = block.text, 0 if shares else offset
+        common = sum(len(piece) for piece in pieces(text[start:]) if piece in known)
+        if not shares:  # even text with no sentences may differ in just one place
+            common = max(common, shared_ending(old[0].text[start:], text[start:]))
+        shares.append(
+            (start + common * (common > BY_CHANCE * (len(text) - start))) / len(text or " ")
+        )
+    return shares
+
+
+def _reordered(old: Sequence[Block], new: Sequence[Block], offset: int) -> int:
+    """The fewest blocks that have the same words in both. Or 1, if two lines changed places."""
+    first, second = old[0].text, new[0].text
+    start = max(
+        (found.end() for found in ENDING.finditer(first, max(offset - 999, 0), offset)), default=0
     )
+    theirs, ours = ([piece.strip() for piece in pieces(text[start:])] for text in (first, second))
+    # Short lines, such as "Yes", change places by chance.
+    if ours and theirs and len(ours[0]) >= 16 and ours[0] in theirs[1:] and theirs[0] in ours[1:]:
+        return 1
+    if len(first) == len(second):
+        moved = [text[start : len(text) - shared_ending(first, second)] for text in (first, second)]
+        if not any(map(str.isalpha, moved[0][offset - start :])):
+            return 0  # the digits of a clock may change places too
+        if sorted(moved[0]) == sorted(moved[1]) and words(old[:1]) == words(new[:1]):
+            return 1
+    surplus = Counter[str]()
+    for count, (before, after) in enumerate(zip(old[:MOST_REORDERED], new, strict=False), start=1):
+        surplus[before.text] += 1
+        surplus[after.text] -= 1
+        if not any(surplus.values()):
+            return count
+    return 0
 
 
-def _is_reordered(old: list[list[str]], new: list[list[str]], known: set[str]) -> bool:
-    """What now comes first came later before, and the other way round."""
-    if not (old[0] and new[0]) or new[0][0] not in known:
-        return False
-    if Counter(old[0]) == Counter(new[0]):
-        return True
-    # Short segments, such as "Yes", change places by chance.
-    return len(old[0][0]) >= 16 and any(old[0][0] in parts for parts in new)
+def words(blocks: Iterable[Block]) -> Counter[str]:
+    return Counter(word for block in blocks for word in re.findall(r"\w+", block.text))
 
 
-def _goes_on(earlier: Sequence[Block], later: Sequence[Block], shared: int, is_alike: bool) -> bool:
-    """Whether the later prompt has the earlier one's last turn, and then a new reply."""
-    known, new = {block.content for block in earlier}, later[shared:]
-    has_a_new_reply = any(b.role == "assistant" and b.content not in known for b in new)
-    if new[0].section != "messages" or not has_a_new_reply:
-        return False
-    replies = [number for number, block in enumerate(earlier) if block.role == "assistant"]
-    if not replies:  # it was the first turn, so there is only its text to go by
-        return is_alike
-    last_turn = {
-        earlier[replies[-1]].content,
-        *(b.content for b in earlier[-1:] if len(b.text) > 32),
-    }
-    return replies[-1] < shared or any(block.content in last_turn for block in new)
+def _start_of_the_reply(old: Sequence[Block], new: Sequence[Block], at: int, share: float) -> int:
+    """0, unless `new` has the end of `old` and then a reply."""
+    starts = [n for n in range(at + 1, len(new)) if new[n].role == "assistant" != new[n - 1].role]
+    if not starts:
+        return 0
+    last_reply = max((n for n, block in enumerate(old) if block.role == "assistant"), default=-1)
+    for landmark in range(len(old) - 1, max(last_reply, at) - 1, -1):
+        found = [n for n in range(at, starts[-1]) if new[n].content == old[landmark].content]
+        if found:
+            return next(start for start in starts if start > found[-1])
+    # Its last turn was edited. If that was the first turn too, there is only its text to go by.
+    is_the_same_turn = share > 0.5 or old[at].text in new[at].text
+    return starts[0] if 0 <= last_reply < at or (last_reply < 0 and is_the_same_turn) else 0

@@ -1,4 +1,4 @@
-"""Finding the request, the response and the time in a record, whichever tool logged it."""
+"""Finding the request and its time in a record, whichever tool logged it."""
 
 import math
 import re
@@ -8,20 +8,32 @@ from urllib.parse import unquote
 
 from minitransformer.providers.formats import CHAT, RESPONSES
 from minitransformer.providers.raw import Json, parse_object
-from minitransformer.traffic.recorded import FORMAT_VERSION, summary_of
+from minitransformer.traffic.explain.outcomes import billed_response
+from minitransformer.traffic.recorded import FORMAT_VERSION
 
-# By a field that only they have. Read as one of ours, they would give wrong figures.
+# By fields that only they have. Read as one of ours, they would give wrong figures.
 _REFUSED = {
-    "inferenceConfig": "Bedrock's Converse API",
-    "modelId": "Bedrock's Converse API or its invocation log",
-    "contents": "Gemini's API",
-    "resourceSpans": "OpenTelemetry",
-    "span_id": "OpenTelemetry",
-    "traceId": "a tracing tool, such as Langfuse or OpenTelemetry",
-    "run_type": "LangSmith",
-    "sessionId": "a coding agent's transcript",
-    "log": "a HAR file",
+    "Bedrock's Converse API or its invocation log": {"inferenceConfig", "modelId"},
+    "Gemini's API": {"contents"},
+    "a Claude Code transcript": {"parentUuid", "leafUuid", "isSnapshotUpdate", "isSidechain"},
+    "a Codex transcript": {"payload", "record_type"},
+    "Helicone": {"helicone_user", "request_created_at", "request_body"},
+    "LangSmith": {"run_type"},
+    "OpenTelemetry": {"resourceSpans", "span_id", "spanId"},
+    "Langfuse or another tracing tool": {"traceId", "trace_id", "observations", "htmlPath"},
+    "a coding agent's transcript": {"sessionId"},
+    "a HAR file": {"log"},
 }
+_PROMPT_FIELDS = {"messages", "input", "instructions", "previous_response_id"}
+_COUNTING = re.compile(r"count[-_]tokens|/input_tokens")  # in a URL, or LiteLLM's type of call
+
+
+class OtherFormat(ValueError):
+    """A record of a tool that we know, and do not read."""
+
+    def __init__(self, name: str) -> None:
+        how = "`minitransformer record` writes a log that can be"
+        super().__init__(f"it is in the format of {name}, which cannot be read. {how}")
 
 
 class Envelope(NamedTuple):
@@ -39,28 +51,36 @@ def opened(record: Json) -> Envelope | None:
     """None for a request that was not billed."""
     if record.get("recorder") == "minitransformer" and record.get("version") != FORMAT_VERSION:
         raise ValueError("a later minitransformer recorded it: upgrade")
-    request, response = _object(record, "request") or record, _object(record, "response")
-    if "startTime" in record and ("model_parameters" in record or "call_type" in record):
-        return _litellm(record, response)
-    status = response.get("status_code", 200)
-    response = _object(response, "body") if "body" in response else response
-    if response.get("error") or (isinstance(status, int) and status >= 400):
-        return None
+    if "startTime" in record and "call_type" in record:
+        return _litellm(record)
+    request = _object(record, "request") or record
     body = _object(request, "body") or _object(request, "params") or request
-    for field, name in _REFUSED.items():
-        if field in body:
-            raise ValueError(f"it is in the format of {name}, which cannot be read")
-    if not body.keys() & {"messages", "input", "instructions", "previous_response_id"}:
+    page = record["data"] if isinstance(record.get("data"), list) else []  # of an API's export
+    for fields in (body, *(each for each in page[:1] if isinstance(each, dict))):
+        if name := next((name for name in _REFUSED if _REFUSED[name] & fields.keys()), None):
+            raise OtherFormat(name)
+    if "startTime" in record and "model_parameters" in record:
+        return _litellm(record)
+    if not body.keys() & _PROMPT_FIELDS:
         raise ValueError("it has no messages or input: see docs/bill.md for the logs that are read")
-    url, local = str(record.get("url") or request.get("url") or ""), _object(response, "local")
+    url = str(record.get("url") or request.get("url") or "")
+    names = (
+        ("response", "usage") if body is record else record.keys() - {"request", "body", "params"}
+    )
+    beside = {name: record[name] for name in record if name in names}
+    if _COUNTING.search(url) or (response := billed_response(beside)) is None:
+        return None
+    if url.partition("?")[0].endswith(("/embeddings", "/moderations")):
+        raise ValueError("it is a call for embeddings or moderation, which has no cache")
     if found := re.search(r"/(?:models?|deployments)/([^/?]+?)(?:/|:\w*[pP]redict)", url):
         body = {"model": unquote(found[1])} | body  # the clouds have it there
+    local = _object(response, "local")
     time = _seconds(record.get("timestamp", request.get("timestamp")))
     began = _seconds(record.get("response_began"))
     wait = _seconds(local.get("seconds_to_first_token"))
     return Envelope(
         body,
-        response or {"usage": record.get("usage")},
+        response,
         time,
         url,
         began - time if began and time else wait,
@@ -69,10 +89,14 @@ def opened(record: Json) -> Envelope | None:
     )
 
 
-def _litellm(record: Json, response: Json) -> Envelope | None:
-    if record.get("status") == "failure" or record.get("cache_hit") is True:
-        return None  # its `cache_hit` means that it answered by itself, and no provider was asked
+def _litellm(record: Json) -> Envelope | None:
     kind, model = str(record.get("call_type", "completion")), str(record.get("model"))
+    if record.get("status") == "failure" or _COUNTING.search(kind):
+        return None
+    if record.get("cache_hit") is True:
+        return None  # it answered by itself, and no provider was asked
+    if (response := billed_response({"response": record.get("response")})) is None:
+        return None
     if not kind.endswith(("completion", "messages", "responses")):
         raise ValueError(f"it is LiteLLM's log of a call of type {kind[:40]}, which has no cache")
     if "redacted-by-litellm" in str(record.get("messages"))[:200]:
@@ -90,10 +114,10 @@ def _litellm(record: Json, response: Json) -> Envelope | None:
 
 
 def _object(parent: Json, name: str) -> Json:
-    """A capture may hold a body as its text, or as the text of a stream."""
+    """A capture may hold a body as its text."""
     value = parent.get(name) or {}
-    if isinstance(value, str):
-        value = parse_object(value) if value.lstrip()[:1] == "{" else summary_of(value) or value
+    if isinstance(value, str) and value.lstrip()[:1] == "{":
+        value = parse_object(value)
     if not isinstance(value, dict):
         raise ValueError(f"{name}: must be an object")
     return value

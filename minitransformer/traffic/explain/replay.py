@@ -1,110 +1,144 @@
-"""A log replayed under its providers' rules: as it was, and then as a fix would leave it."""
+"""What the rules say that each request should read, given the ones before it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
 
 from minitransformer.providers import rules
 from minitransformer.providers.ledger import Entry, Ledger
+from minitransformer.providers.models import dependable
 from minitransformer.providers.prompt import Layout
 from minitransformer.providers.usage import Usage
 from minitransformer.traffic.explain.log import Request
-from minitransformer.traffic.explain.sizes import Sizes
+from minitransformer.traffic.explain.prefixes import Match, Node, longest_match, path_of
+from minitransformer.traffic.explain.sizes import tokens_at
 
-FEW = 64  # tokens: a smaller loss is not worth a finding, and may be an error of estimate
 ASSUMED_WAIT = 1.0  # seconds until a response begins, where the log does not say
-LONGEST_WAIT = 30.0  # but if the usage shows a miss, it may have been as long as this
 
 
 @dataclass(frozen=True)
-class Step:
-    """A request about to be served. The ledger is as it stands before that, and never pruned."""
+class Sent:
+    """A request, with all that a cache needs to know of it."""
 
-    number: int
+    request: Request
     layout: Layout
-    positions: rules.Positions
-    ledger: Ledger
-    predicted: Usage
-    fell_short: bool  # the provider reported less read than that
-    is_too_soon: bool  # and the entry was so new that its response may not have begun
+    names: list[bytes]  # of its prefixes, if entries end at markers
+
+    @staticmethod
+    def of(request: Request, layout: Layout) -> "Sent":
+        prompt = request.prompt
+        root = prompt.cache_name(request.envelope.owner).encode()
+        return Sent(
+            request, layout, rules.block_names(prompt, root) if prompt.rules.has_markers else []
+        )
+
+    @cached_property
+    def positions(self) -> rules.Positions:
+        return rules.marked_positions(self.request.prompt, self.layout, self.names)
+
+    @property
+    def ready_at(self) -> float:
+        time, wait = self.request.envelope.time, self.request.envelope.wait
+        return self.request.time + (0 if time is None else ASSUMED_WAIT if wait is None else wait)
+
+    @property
+    def asked(self) -> int:
+        """How many of its tokens it asks to have cached."""
+        if self.request.prompt.rules.has_markers:
+            return max((self.layout.block_ends[at] for at in self.positions.writes), default=0)
+        return 0 if is_switched_off(self.request) else self.layout.total
 
 
-class Replay:
-    """Where the usage and the rules disagree, the ledger is put right, in later replays too."""
+class Written(NamedTuple):
+    """The longest entry that was ever made for a prefix of a request, readable or not."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.requests, self.sizes = requests, Sizes(requests)
-        self.placed = [self.sizes.placed(number) for number in range(len(requests))]
-        self.replayed: list[Usage] = []
-        self._found: dict[int, bytes] = {}  # by request: an entry that it read, against the rules
-        self._lost: dict[int, list[bytes]] = {}  # and those that it should have read, and did not
+    tokens: int
+    block: int  # where it ends
+    entry: Entry
 
-    def steps(self) -> Iterator[Step]:
-        """The log as it was. Run this once, before any `after`."""
-        ledger, unread_since = Ledger(), dict[bytes, float]()
-        for number, request in enumerate(self.requests):
-            (layout, positions), now = self.placed[number], request.time
-            predicted = rules.decide(positions, ledger, now).usage
-            read = (request.reported or predicted).read
-            looks = sorted(positions.looks, key=lambda at: abs(positions.tokens[at] - read))
-            least = 0.8 if positions.has_write_fee else 0.5  # no usage pins a place inside a block
-            if fell_short := read < least * predicted.read - FEW:
-                self._lost[number] = [
-                    positions.names[at] for at in looks if positions.tokens[at] > read + FEW
-                ]
-            elif read > predicted.read + FEW and looks:
-                self._found[number] = positions.names[looks[0]]
-            is_new = any(
-                now - unread_since[name] < LONGEST_WAIT and now - ledger.entries[name].last_used < 5
-                for name in self._lost.get(number, [])
-                if name in unread_since and name in ledger.entries
-            )
-            is_guessed = request.envelope.time is not None and request.envelope.wait is None
-            yield Step(
-                number, layout, positions, ledger, predicted, fell_short, is_new and is_guessed
-            )
-            for at in positions.writes:
-                entry = ledger.entries.get(name := positions.names[at])
-                if positions.tokens[at] <= read + FEW:
-                    unread_since.pop(name, None)
-                elif entry is None or entry.has_expired(now):
-                    unread_since[name] = now
-            self.replayed.append(self._serve(number, request, positions, ledger))
 
-    def usage(self, number: int) -> Usage:
-        return self.requests[number].reported or self.replayed[number]
+def is_switched_off(request: Request) -> bool:
+    return request.body.get("cache_prompt") is False  # llama.cpp's option
 
-    def after(self, changed: Mapping[int, Request]) -> list[Usage]:
-        """Each request's usage. What a fix does not affect stays as reported."""
-        ledger, usages = Ledger(), []
-        for number, original in enumerate(self.requests):
-            request, positions = changed.get(number, original), self.placed[number][1]
-            if request.prompt is not original.prompt:
-                positions = self.sizes.placed(number, request)[1]
-            usage = self._serve(number, request, positions, ledger)
-            paid, before = self.usage(number), self.replayed[number]
-            is_beyond_us = (
-                paid.read > max(before.read, usage.read) + FEW and usage.read >= before.read
-            )
-            is_same = usage == before or is_beyond_us or self.why_undiagnosed(number)
-            usages.append(paid if is_same else replace(usage, output=paid.output))
-        return usages
 
-    def why_undiagnosed(self, number: int) -> str:
-        if self.sizes.ran_tools(number):
-            return "the provider's own tools added to the prompt, out of sight"
-        return self.requests[number].why_undiagnosed
+def replayed(traffic: Iterable[Sent]) -> list[Usage]:
+    caches = Caches()
+    return [caches.of(sent).serve(sent) for sent in traffic]
 
-    def _serve(
-        self, number: int, request: Request, positions: rules.Positions, ledger: Ledger
-    ) -> Usage:
-        now, wait = request.time, request.envelope.wait
-        if now == self.requests[number].time:  # a request that is sent later gets another chance
-            for name in self._lost.get(number, []):
-                ledger.forget(name)
-        if number in self._found:
-            lifetime = max(positions.writes.values(), default=request.prompt.rules.lifetimes[0])
-            ledger.record(self._found[number], Entry(lifetime, now, now))
-        decision = rules.decide(positions, ledger, now)
-        wait = 0 if request.envelope.time is None else ASSUMED_WAIT if wait is None else wait
-        rules.record(decision, ledger, now, now + wait)
+
+class Caches:
+    def __init__(self) -> None:
+        self._marked, self._plain = MarkedCache(), PlainCache()
+
+    def of(self, sent: Sent) -> "MarkedCache | PlainCache":
+        return self._marked if sent.request.prompt.rules.has_markers else self._plain
+
+
+class MarkedCache:
+    """Entries end at markers, under the rules that `serve` runs. None is ever forgotten."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+
+    def written(self, sent: Sent) -> Written | None:
+        for at in reversed(range(len(sent.names))):
+            if entry := self.ledger.entries.get(sent.names[at]):
+                return Written(sent.layout.block_ends[at], at, entry)
+        return None
+
+    def serve(self, sent: Sent) -> Usage:
+        decision = rules.decide(sent.positions, self.ledger, sent.request.time)
+        rules.record(decision, self.ledger, sent.request.time, sent.ready_at)
         return decision.usage
+
+
+class PlainCache:
+    """Any prefix is reused: OpenAI's before GPT-5.6, or a server's that never runs out of room."""
+
+    def __init__(self) -> None:
+        self.roots = defaultdict[str, Node](Node)
+        self.served: list[Sent] = []
+
+    def written(self, sent: Sent) -> Written | None:
+        match = longest_match(self._root(sent), sent.request.prompt.blocks)
+        tokens = self._tokens(sent, match)
+        return Written(tokens, match.blocks, self._entry(match.node)) if tokens else None
+
+    def serve(self, sent: Sent) -> Usage:
+        request, root, now = sent.request, self._root(sent), sent.request.time
+        blocks, is_local = request.prompt.blocks, request.prompt.rules.regime == "local"
+        if is_local:  # where a request that comes too soon may well wait in line
+            match = longest_match(root, blocks)
+        else:
+            match = longest_match(root, blocks, lambda node: self._entry(node).is_readable(now))
+        read = self._tokens(sent, match) + (self._reply(sent, match) if is_local else 0)
+        read = 0 if is_switched_off(request) else min(read, sent.layout.total - 1)
+        for node in path_of(root, blocks):
+            if node.latest < 0 or (not is_local and self._entry(node).has_expired(now)):
+                node.ready_at = sent.ready_at
+            node.latest = len(self.served)
+        self.served.append(sent)
+        return Usage(read, plain=sent.layout.total - read)
+
+    def _root(self, sent: Sent) -> Node:
+        return self.roots[sent.request.prompt.cache_name(sent.request.envelope.owner)]
+
+    def _entry(self, node: Node) -> Entry:
+        request = self.served[node.latest].request
+        lifetime = request.prompt.automatic
+        return Entry(dependable(lifetime) if lifetime else inf, request.time, node.ready_at)
+
+    def _tokens(self, sent: Sent, match: Match) -> int:
+        prompt = sent.request.prompt
+        return prompt.rules.cacheable(tokens_at(prompt, sent.layout, match.blocks, match.offset))
+
+    def _reply(self, sent: Sent, match: Match) -> int:
+        """A server also keeps the KV of what it generated, which the next turn sends back."""
+        blocks, at = sent.request.prompt.blocks, match.blocks
+        if not 0 < at < len(blocks) or blocks[at].role != "assistant" or match.node.children:
+            return 0
+        earlier, ends = self.served[match.node.latest].request, sent.layout.block_ends
+        return min((earlier.reported or Usage()).output, ends[at] - ends[at - 1])

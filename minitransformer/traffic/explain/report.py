@@ -1,41 +1,54 @@
-"""A log's bill, and the causes of its misses, each with what its fix would save."""
+"""A log's bill, where its unread tokens went, and its findings with what each fix would save."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import islice
 from statistics import mode
 
 from minitransformer.providers.usage import Usage, total
-from minitransformer.traffic.explain import causes
-from minitransformer.traffic.explain.bills import Bill
-from minitransformer.traffic.explain.causes.case import Case, Fix, Miss, Told, Traffic
+from minitransformer.traffic.explain import markers
 from minitransformer.traffic.explain.changes import Change, Place, changes
-from minitransformer.traffic.explain.history import History
+from minitransformer.traffic.explain.findings import Mended, worth_mending
 from minitransformer.traffic.explain.log import Call, Log, Request
-from minitransformer.traffic.explain.replay import Replay
-from minitransformer.traffic.explain.retrieval import without_chance
-from minitransformer.traffic.explain.segments import Segmenter
-
-MOST_FINDINGS = 12  # each costs some replays of the whole log
-WORTHWHILE = Decimal("0.01")  # of what the prompts cost
-UNKNOWN_SIZE = "it has no usage, and the size of a part, such as a linked file, cannot be known"
+from minitransformer.traffic.explain.losses import Loss, Traffic, accounted
 
 
 @dataclass(frozen=True)
-class Finding:
+class Lost:
+    """The tokens that one fault kept from being read."""
+
     cause: str
-    lines: list[int]  # of the requests that missed
-    compared_with: int | None  # the line of the first one's most similar forerunner
-    place: Place | None  # in the first of them
     detail: str
-    lost_tokens: int
+    place: Place | None  # in the first request that lost any
+    compared_with: int | None  # the line of the earlier request that this one shares most with
+    tokens_by_line: dict[int, int]
+
+    @property
+    def lines(self) -> list[int]:
+        return list(self.tokens_by_line)
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.tokens_by_line.values())
+
+
+@dataclass(frozen=True)
+class Finding(Lost):
+    """A fault that is worth mending."""
+
     fix: str
-    change: list[Change]  # that the fix makes to the first of them
-    requests_after_fix: list[Call]  # every request of the log
-    usages_after_fix: list[Usage]
+    change: list[Change]
+    changed_line: int  # of the request that `change` is made to
+    requests_after_fix: list[Call] = field(repr=False)  # every request of the log
+    usages_after_fix: list[Usage] = field(repr=False)
     usd_after_fix: Decimal | None  # None if none of the requests that missed has a price
     saving_usd: Decimal | None
+    saving_tokens: int  # that need no longer be computed
+
+    @property
+    def promises_a_saving(self) -> bool:
+        return bool(self.change or self.saving_tokens)
 
 
 @dataclass(frozen=True)
@@ -45,134 +58,126 @@ class Report:
     usd: Decimal | None  # of the requests that have a price. None if none has
     uncached_usd: Decimal | None
     findings: list[Finding]  # the largest saving first
-    unexamined: int  # smaller groups of misses, past MOST_FINDINGS
+    other_losses: list[Lost]  # for which no fix pays
+    unexamined: int  # how many of those had no fix tried
+    new_tokens: dict[int, int]  # by line, for the requests that were diagnosed
+    compared_with: dict[int, int]  # likewise
 
     @property
     def estimated(self) -> int:
         return sum(request.reported is None for request in self.log.requests)
 
     @property
-    def read_share(self) -> float:
-        usage = total(self.usages)
-        return usage.read / max(usage.prompt, 1)
+    def counted(self) -> Usage:
+        """Of the requests whose reads are known."""
+        rows = zip(self.log.requests, self.usages, strict=True)
+        return total([usage for request, usage in rows if not request.why_reads_unknown])
+
+    @property
+    def read_share(self) -> float | None:
+        usage = self.counted
+        return usage.read / usage.prompt if usage.prompt else None
+
+    @property
+    def doubts(self) -> dict[str, list[int]]:
+        """Each reason why requests have no verdict, or only a part of one, with their lines."""
+        doubts: dict[str, list[int]] = {}
+        for call in self.log.requests:
+            if why := call.why_undiagnosed or call.why_reads_unknown:
+                doubts.setdefault(why, []).append(call.line)
+        for lost in self.other_losses:
+            if lost.cause == "not_in_log":
+                doubts[f"it missed on text that is not in the log: {lost.detail}"] = lost.lines
+        return doubts
 
 
 def explain(log: Log) -> Report:
     requests = [call for call in log.requests if isinstance(call, Request)]
-    replay, history = Replay(requests), History(Segmenter())
-    for number, request in enumerate(requests):
-        history.add(
-            f"{request.prompt.rules.provider} {request.envelope.owner}", request.prompt.blocks
-        )
-        is_unknown = request.reported is None and None in replay.sizes.estimates[number]
-        bill = Bill(why_unpriced=UNKNOWN_SIZE) if is_unknown else request.bill
-        requests[number] = replace(
-            request, bill=bill, why_undiagnosed=replay.why_undiagnosed(number)
-        )
-    kin = list(without_chance(history, [request.prompt.blocks for request in requests]))
-    traffic, groups = Traffic(requests, kin, history.segments), defaultdict(list)
-    for step in replay.steps():
-        if not requests[step.number].why_undiagnosed:
-            for miss in causes.misses(Case(step, replay, traffic)):
-                groups[requests[miss.number].prompt.rules.regime, miss.fixes, miss.site].append(
-                    miss
-                )
-
-    calls, usages = _merged(log, requests, map(replay.usage, range(len(requests))))
-    usd = _dollars(calls, usages)
-    prompts_usd = usd - _dollars(calls, (Usage(output=usage.output) for usage in usages))
-    largest = sorted(groups.values(), key=lambda misses: -sum(miss.tokens for miss in misses))
-    findings, read_before = [], total(usages).read
-    for misses in largest[:MOST_FINDINGS]:
-        finding = _finding(misses, traffic, replay, log, usd)
-        reads_more = total(finding.usages_after_fix).read > read_before
-        pays = (
-            reads_more
-            if finding.saving_usd is None
-            else finding.saving_usd > WORTHWHILE * prompts_usd
-        )
-        if _is_worth_telling(misses, pays, len(requests)):
-            findings.append(finding)
-    findings.sort(key=lambda finding: -(finding.saving_usd or 0))
-    uncached = _dollars(calls, (usage.uncached() for usage in usages))
-    paid, otherwise = (usd, uncached) if _has_a_price(calls) else (None, None)
+    traffic = accounted(requests)
+    mended, others, unexamined = worth_mending(traffic)
+    lines = [request.line for request in requests]
+    assumed = dict(zip(lines, traffic.usages, strict=True))
+    usages = [_usage(call, assumed.get(call.line)) for call in log.requests]
+    usd = _dollars(log.requests, usages)
+    findings = [_finding(traffic, each, log.requests, usages, usd) for each in mended]
+    findings.sort(key=lambda finding: (-(finding.saving_usd or 0), -finding.saving_tokens))
+    new = {
+        request.line: usage.prompt - usage.read - sum(loss.tokens for loss in losses)
+        for request, usage, losses in zip(requests, traffic.usages, traffic.losses, strict=True)
+        if not request.why_undiagnosed
+    }
+    has_a_price = not all(call.bill.why_unpriced for call in log.requests)
     return Report(
-        replace(log, requests=calls),
+        log,
         usages,
-        paid,
-        otherwise,
+        usd if has_a_price else None,
+        _dollars(log.requests, (usage.uncached() for usage in usages)) if has_a_price else None,
         findings,
-        len(largest[MOST_FINDINGS:]),
+        [_lost(traffic, losses) for losses in others],
+        unexamined,
+        new,
+        {
+            n: lines[kin.earlier]
+            for n, kin in zip(lines, traffic.kin, strict=True)
+            if kin.earlier is not None
+        },
     )
 
 
-def _is_worth_telling(misses: list[Miss], pays: bool, requests: int) -> bool:
-    told, is_common = {miss.told for miss in misses}, 2 * len(misses) >= requests - 1
-    if Told.ALWAYS in told or (is_common and Told.IF_COMMON in told):
-        return True
-    return pays and (len(misses) > 1 or is_common)
+def _usage(call: Call, predicted: Usage | None) -> Usage:
+    """No reads are claimed for a request whose reads cannot be known."""
+    usage = call.reported or predicted or Usage()
+    return usage.uncached() if call.why_reads_unknown and not call.reported else usage
+
+
+def _lost(traffic: Traffic, losses: list[Loss]) -> Lost:
+    """It is named after the commonest cause among the losses of its own kind, which come first."""
+    cause = mode(x.blame.cause for x in losses if x.blame.remedy == losses[0].blame.remedy)
+    first = next(loss for loss in losses if loss.blame.cause == cause)
+    tokens = {traffic.request(first.number).line: 0}
+    for loss in sorted(losses, key=lambda loss: loss.number):
+        line = traffic.request(loss.number).line
+        tokens[line] = tokens.get(line, 0) + loss.tokens
+    earlier = None if first.earlier is None else traffic.request(first.earlier).line
+    return Lost(cause, first.blame.detail, first.blame.place, earlier, tokens)
 
 
 def _finding(
-    misses: list[Miss], traffic: Traffic, replay: Replay, log: Log, usd: Decimal
+    traffic: Traffic, mended: Mended, calls: Sequence[Call], usages: list[Usage], usd: Decimal
 ) -> Finding:
-    """With the cheapest of its fixes."""
-    count = len(traffic.requests)
-    read_before = sum(replay.usage(number).read for number in range(count))
-    outcomes: list[tuple[Decimal, Fix, list[Call], list[Usage]]] = []
-    for fix in misses[0].fixes(traffic, misses):
-        replayed = replay.after(fix.changed)
-        if not fix.must_add_reads or total(replayed).read > read_before:
-            requests = [fix.changed.get(n, request) for n, request in enumerate(traffic.requests)]
-            calls, usages = _merged(log, requests, replayed)
-            outcomes.append((_dollars(calls, usages), fix, calls, usages))
-    after, fix, calls, usages = min(outcomes, key=lambda outcome: outcome[0])
-    if after > usd * (1 + WORTHWHILE):
-        fix = Fix(f"It is cheaper as it is. This was tried, and cost more: {fix.advice}")
-        after = usd
-        calls, usages = _merged(log, list(traffic.requests), map(replay.usage, range(count)))
-
-    cause = mode(miss.cause for miss in misses)
-    misses = sorted(misses, key=lambda miss: (miss.cause != cause, miss.number not in fix.changed))
-    first, missed = misses[0], [traffic.requests[miss.number] for miss in misses]
-    fixed, earlier = fix.changed.get(first.number, missed[0]), traffic.kin[first.number].earlier
-    change = [
-        *changes(missed[0].body, fixed.body),
-        *changes(missed[0].time, fixed.time, "timestamp"),
-    ]
-    once = " It happened only once: if that was meant, there is nothing to mend."
+    lost, request = _lost(traffic, mended.losses), traffic.request
+    changed = {request(number).line: each for number, each in mended.requests.items()}
+    regained = {request(number).line: usage for number, usage in mended.usages.items()}
+    calls_after = [changed.get(call.line, call) for call in calls]
+    usages_after = [regained.get(c.line, usage) for c, usage in zip(calls, usages, strict=True)]
+    # The fix may leave the request that missed as it is, and change the one before it.
+    originals = {call.line: call for call in calls}
+    shown = (line for line in (lost.lines[0], lost.compared_with, *lost.lines) if line in changed)
+    edits = (
+        (line, [*changes(originals[line].envelope.body, markers.spelt(changed[line]).body)])
+        for line in islice(shown, 10)
+    )
+    line, change = next((each for each in edits if each[1]), (lost.lines[0], []))
+    after = _dollars(calls_after, usages_after) if mended.usages else usd
+    has_a_price = any(request(loss.number).bill.tariff for loss in mended.losses)
+    before = [traffic.usages[number] for number in mended.usages]
     return Finding(
-        cause,
-        [request.line for request in missed],
-        None if earlier is None else traffic.requests[earlier].line,
-        first.place,
-        first.detail,
-        sum(miss.tokens for miss in misses),
-        fix.advice + once * (len(misses) == 1 and count >= 10),
-        change,
-        calls,
-        usages,
-        *((after, usd - after) if _has_a_price(missed) else (None, None)),
+        **vars(lost),
+        fix=mended.advice,
+        change=change,
+        changed_line=line,
+        requests_after_fix=calls_after,
+        usages_after_fix=usages_after,
+        usd_after_fix=after if has_a_price else None,
+        saving_usd=usd - after if has_a_price else None,
+        saving_tokens=_computed(before) - _computed(mended.usages.values()),
     )
 
 
-def _merged(
-    log: Log, requests: list[Request], usages: Iterable[Usage]
-) -> tuple[list[Call], list[Usage]]:
-    """Those that were replayed, back among those that could only be counted."""
-    replayed = zip(requests, usages, strict=True)
-    rows = [
-        next(replayed) if isinstance(call, Request) else (call, call.reported or Usage())
-        for call in log.requests
-    ]
-    return [call for call, _ in rows], [usage for _, usage in rows]
+def _computed(usages: Iterable[Usage]) -> int:
+    return sum(usage.prompt - usage.read for usage in usages)
 
 
 def _dollars(calls: Iterable[Call], usages: Iterable[Usage]) -> Decimal:
-    return sum(
-        (call.bill.dollars(usage) for call, usage in zip(calls, usages, strict=True)), Decimal(0)
-    )
-
-
-def _has_a_price(calls: Iterable[Call]) -> bool:
-    return not all(call.bill.why_unpriced for call in calls)
+    rows = zip(calls, usages, strict=True)
+    return sum((call.bill.dollars(usage) for call, usage in rows), Decimal(0))

@@ -3,7 +3,7 @@
 import json
 import textwrap
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from decimal import Decimal
 from typing import Any
@@ -12,16 +12,24 @@ from minitransformer.providers.prices import SOURCE
 from minitransformer.providers.raw import Json
 from minitransformer.providers.usage import Usage, total
 from minitransformer.store.index import shared_length
-from minitransformer.traffic.explain.changes import Change
-from minitransformer.traffic.explain.log import Log
-from minitransformer.traffic.explain.report import Finding, Report
+from minitransformer.traffic.explain.changes import Change, tool_name
+from minitransformer.traffic.explain.doubts import NO_READ_COUNT
+from minitransformer.traffic.explain.log import ANY_SERVER, Log, Request
+from minitransformer.traffic.explain.report import Finding, Lost, Report
 from minitransformer.traffic.units import counted, show_dollars
 
-MOST_BROKEN_SHOWN, MOST_CHANGES_SHOWN = 10, 5
+MOST_SHOWN, MOST_CHANGES_SHOWN = 10, 5
+_HOW_TO_COUNT = (
+    " For a count, vLLM needs --enable-prompt-tokens-details, SGLang needs --enable-cache-report, "
+    "and a chat stream needs include_usage."
+)
 
 
 def as_json(report: Report) -> Json:
-    log = report.log
+    log, lost = report.log, defaultdict[int, Counter[str]](Counter)
+    for each in (*report.findings, *report.other_losses):
+        for line, tokens in each.tokens_by_line.items():
+            lost[line][each.cause] += tokens
     return {
         "requests": len(log.requests),
         "estimated_requests": report.estimated,
@@ -29,9 +37,7 @@ def as_json(report: Report) -> Json:
         "repeated_lines": log.repeats,
         "failed_requests": log.failed,
         "has_timestamps": not log.untimed,
-        "not_diagnosed": [
-            {"reason": why, "lines": lines} for why, lines in _undiagnosed(log).items()
-        ],
+        "not_diagnosed": [{"reason": why, "lines": lines} for why, lines in report.doubts.items()],
         "not_priced": [{"reason": why, "lines": lines} for why, lines in _unpriced(log).items()],
         **_tokens(total(report.usages)),
         "read_share": report.read_share,
@@ -39,26 +45,43 @@ def as_json(report: Report) -> Json:
         "uncached_usd": _number(report.uncached_usd),
         "prices": SOURCE,
         "findings": [_finding_json(finding) for finding in report.findings],
+        "new_tokens": sum(report.new_tokens.values()),
+        "other_losses": [_lost_json(lost) for lost in report.other_losses],
         "unexamined_findings": report.unexamined,
         "usage": [
-            {log.unit: request.line, "estimated": request.reported is None, **_tokens(usage)}
+            {
+                log.unit: request.line,
+                "estimated": request.reported is None,
+                "reads_are_known": not request.why_reads_unknown,
+                **_tokens(usage),
+                "compared_with": report.compared_with.get(request.line),
+                "new_tokens": report.new_tokens.get(request.line),
+                "lost_tokens": lost[request.line],
+            }
             for request, usage in zip(log.requests, report.usages, strict=True)
         ],
     }
 
 
-def _finding_json(finding: Finding) -> Json:
-    place = asdict(finding.place) if finding.place else {}
+def _lost_json(lost: Lost) -> Json:
+    place = asdict(lost.place) if lost.place else {}
     return {
-        "cause": finding.cause,
+        "cause": lost.cause,
         **{name: value for name, value in place.items() if value is not None},
-        "detail": finding.detail,
-        "lines": finding.lines,
-        "compared_with": finding.compared_with,
-        "lost_tokens": finding.lost_tokens,
+        "detail": lost.detail,
+        "lines": lost.lines,
+        "compared_with": lost.compared_with,
+        "lost_tokens": lost.tokens,
+    }
+
+
+def _finding_json(finding: Finding) -> Json:
+    return _lost_json(finding) | {
         "fix": finding.fix,
         "change": [change._asdict() for change in finding.change],
+        "changed_line": finding.changed_line,
         "saving_usd": _number(finding.saving_usd),
+        "saving_tokens": finding.saving_tokens,
         "after_fix": {
             "usd": _number(finding.usd_after_fix),
             **_tokens(total(finding.usages_after_fix)),
@@ -70,19 +93,11 @@ def _number(amount: Decimal | None) -> float | None:
     return None if amount is None else float(amount)
 
 
-def _undiagnosed(log: Log) -> dict[str, list[int]]:
-    return _by_reason([(call.why_undiagnosed, call.line) for call in log.requests])
-
-
 def _unpriced(log: Log) -> dict[str, list[int]]:
-    return _by_reason([(call.bill.why_unpriced, call.line) for call in log.requests])
-
-
-def _by_reason(reasons: list[tuple[str, int]]) -> dict[str, list[int]]:
     lines = defaultdict(list)
-    for reason, line in reasons:
-        if reason:
-            lines[reason].append(line)
+    for call in log.requests:
+        if call.bill.why_unpriced:
+            lines[call.bill.why_unpriced].append(call.line)
     return lines
 
 
@@ -93,71 +108,157 @@ def _tokens(usage: Usage) -> Json:
 
 
 def as_text(report: Report) -> str:
-    log, usage = report.log, total(report.usages)
-    about = "about " if report.estimated else ""
-    paid = "No dollar figure can be given."
-    priced = len(log.requests) - sum(map(len, _unpriced(log).values()))
-    if report.usd is not None and report.uncached_usd is not None:
-        part = f" for the {priced:,} that can be priced" * (priced < len(log.requests))
-        paid = f"Paid {about}{show_dollars(report.usd)}{part}. "
-        paid += f"With no caching: {show_dollars(report.uncached_usd)}."
-    lines = [
-        *_broken(log),
-        f"{counted(len(log.requests), 'request')}, with {about}{usage.prompt:,} prompt tokens: "
-        f"{usage.read:,} read ({report.read_share:.0%}), "
-        f"{usage.written:,} written, {usage.plain:,} plain",
-        paid,
-        "",
+    """What limits the verdict comes first, then the facts, and then the advice."""
+    findings = [
+        _finding_text(n, each, report.log.unit) for n, each in enumerate(report.findings, 1)
     ]
-    for rank, finding in enumerate(report.findings, start=1):
-        lines += [*_finding_text(rank, finding, log.unit), ""]
-    if not report.findings:
-        lines += ["No findings.", ""]
-    return "\n".join(lines + [textwrap.fill(note, 100) for note in _notes(report)])
+    parts = [
+        _broken(report.log) + _wrapped(_caveats(report)),
+        _totals(report),
+        _account(report),
+        *(findings or [[_no_findings(report)]]),
+        _wrapped(_notes(report)),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def _wrapped(paragraphs: list[str]) -> list[str]:
+    return [textwrap.fill(paragraph, 100) for paragraph in paragraphs]
+
+
+def _caveats(report: Report) -> list[str]:
+    caveats = [
+        f"No verdict on {_which(lines, report.log)}: {visible(why, ' ')}."
+        + _HOW_TO_COUNT * (why == NO_READ_COUNT)
+        for why, lines in list(report.doubts.items())[:MOST_SHOWN]
+    ]
+    if report.estimated:
+        caveats.append(
+            f"Tokens are estimates for {counted(report.estimated, 'request')} with no reported "
+            "usage, whose output is not priced."
+        )
+    return caveats
+
+
+def _which(lines: list[int], log: Log) -> str:
+    return f"{counted(len(lines), 'request')}, first at {log.unit} {lines[0]}"
+
+
+def _totals(report: Report) -> list[str]:
+    log, usage, known = report.log, total(report.usages), report.counted
+    about = "about " if report.estimated else ""
+    reads = "how many were read is not known"
+    if report.read_share is not None:
+        reads = f"{known.read:,} read ({report.read_share:.0%}), "
+        reads += f"{known.written:,} written, {known.plain:,} plain"
+        reads += f", {usage.prompt - known.prompt:,} not known" * (usage.prompt > known.prompt)
+    lines = [
+        f"{counted(len(log.requests), 'request')}, with {about}{usage.prompt:,} prompt tokens: {reads}"
+    ]
+    if report.usd is not None and report.uncached_usd is not None:
+        priced = len(log.requests) - sum(map(len, _unpriced(log).values()))
+        part = f" for the {priced:,} that can be priced" * (priced < len(log.requests))
+        lines.append(
+            f"Paid {about}{show_dollars(report.usd)}{part}. "
+            f"With no caching: {show_dollars(report.uncached_usd)}."
+        )
+    return lines
+
+
+def _account(report: Report) -> list[str]:
+    """Every token that was not read, in the requests that were diagnosed."""
+    if not report.new_tokens:
+        return []
+    rows = [(sum(report.new_tokens.values()), "new text, which no cache could have had")]
+    rows += [
+        (f.tokens, f"{_named(f)}: finding {n}") for n, f in enumerate(report.findings, start=1)
+    ]
+    for lost in report.other_losses[:MOST_SHOWN]:
+        why = (
+            lost.detail
+            if lost.cause in ("rounding", "not_in_log")
+            else "no fix that was tried pays"
+        )
+        rows.append(
+            (lost.tokens, f"{_named(lost)}, first at {report.log.unit} {lost.lines[0]}: {why}")
+        )
+    if more := report.other_losses[MOST_SHOWN:]:
+        rows.append((sum(lost.tokens for lost in more), "smaller losses, which --json lists"))
+    unread = f"{sum(tokens for tokens, _ in rows):,}"
+    title = f"{unread} tokens were not read"
+    if any(call.why_reads_unknown and not call.why_undiagnosed for call in report.log.requests):
+        title = f"{unread} tokens could not be read, even by a server with room for everything"
+    title += ", in the requests that were diagnosed" * (len(report.new_tokens) < len(report.usages))
+    return [f"{title}:", *(f"  {tokens:{len(unread)},}  {what}" for tokens, what in rows if tokens)]
+
+
+def _named(lost: Lost) -> str:
+    return lost.cause + (f" at {visible(lost.place.path)}" if lost.place else "")
+
+
+def _no_findings(report: Report) -> str:
+    doubted = {line for lines in report.doubts.values() for line in lines}
+    if not (clear := len(report.log.requests) - len(doubted)):
+        return "No verdict: see the first lines."
+    if doubted or report.log.broken:
+        return f"Nothing to mend in the {counted(clear, 'request')} with a verdict."
+    return "No findings."
 
 
 def _finding_text(rank: int, finding: Finding, unit: str) -> list[str]:
     place, saving, after = finding.place, finding.saving_usd, total(finding.usages_after_fix)
-    where = f" at {visible(place.path)}" if place else ""
-    where += f", character {place.offset:,}" if place and place.offset is not None else ""
+    where = f", character {place.offset:,}" if place and place.offset is not None else ""
     count = counted(len(finding.lines), "request")
-    lines = [f"{rank}. {finding.cause}{where}: {count}, first at {unit} {finding.lines[0]}"]
-    if finding.detail:
-        lines.append(f"   {finding.detail[0].upper()}{finding.detail[1:]}.")
+    lines = [
+        f"{rank}. {_named(finding)}{where}: {count}, first at {unit} {finding.lines[0]}",
+        f"   {finding.detail[0].upper()}{finding.detail[1:]}.",
+    ]
     if place and place.was is not None and place.now is not None:
         labels = [f"{unit} {number}" for number in (finding.compared_with, finding.lines[0])]
-        width = max(map(len, labels))
+        width, space = max(map(len, labels)), " " if place.offset is None else "·"
         for label, text in zip(labels, (place.was, place.now), strict=True):
-            lines.append(f"   {label:{width}}  {visible(text) or '(nothing)'}")
-    advice = f"   {'Fix' if finding.change else 'No fix'}: {finding.fix}"
+            lines.append(f"   {label:{width}}  {_clipped(visible(text, space)) or '(nothing)'}")
+    advice = (
+        f"   {'Fix' if finding.promises_a_saving else 'What to try'}: {visible(finding.fix, ' ')}"
+    )
     lines.append(textwrap.fill(advice, 100, subsequent_indent="   "))
-    if not finding.change:
+    if not finding.promises_a_saving:
         return lines
+    if finding.changed_line != finding.lines[0]:
+        lines.append(f"   In {unit} {finding.changed_line}:")
     for change in finding.change[:MOST_CHANGES_SHOWN]:
         lines += _change_text(change)
     if more := finding.change[MOST_CHANGES_SHOWN:]:
         lines.append(f"     and {counted(len(more), 'more change')}, which --json has")
-    outcome = f"{after.read / max(after.prompt, 1):.0%} read"
+    outcome = f"{finding.saving_tokens:,} fewer tokens computed"
     if saving is not None and finding.usd_after_fix is not None:
         gain = f"saves {show_dollars(saving)}" if saving >= 0 else f"{show_dollars(-saving)} more"
-        outcome = f"{show_dollars(finding.usd_after_fix)} ({gain}), {outcome}"
-    return [*lines, f"   Replayed with that change to every such request: {outcome}"]
+        outcome = f"{show_dollars(finding.usd_after_fix)} ({gain})"
+    share = after.read / max(after.prompt, 1)
+    return [
+        *lines,
+        f"   Replayed with that change to every such request: {outcome}, {share:.0%} read",
+    ]
 
 
 def _change_text(change: Change) -> list[str]:
     path, before, after = change
     start = max(shared_length(before, after) - 24, 0) if type(before) is type(after) is str else 0
     sides = [(sign, value) for sign, value in (("-", before), ("+", after)) if value is not None]
-    shown = (
-        f"     {sign} {path}: {json.dumps(_short(value, start), ensure_ascii=False)}"
-        for sign, value in sides
-    )
-    return [
-        visible(line if len(line) <= 200 else f"{line[:140]}…{line[-59:]}", " ").replace(
-            "\\\\", "\\"
-        )
-        for line in shown
-    ]
+    lines = (f"     {sign} {path}: {_outline(path, value, start)}" for sign, value in sides)
+    return [visible(_clipped(line), " ").replace("\\\\", "\\") for line in lines]
+
+
+def _outline(path: str, value: Any, start: int) -> str:
+    if path == "tools":
+        return ", ".join(map(tool_name, value))
+    if path in ("messages", "input") and isinstance(value, list) and len(value) > 2:
+        return counted(len(value), "message")
+    return json.dumps(_short(value, start), ensure_ascii=False)
+
+
+def _clipped(line: str) -> str:
+    return line if len(line) <= 200 else f"{line[:120]}…{line[-79:]}"
 
 
 def _short(value: Any, start: int = 0, length: int = 64) -> Any:
@@ -174,23 +275,25 @@ def _short(value: Any, start: int = 0, length: int = 64) -> Any:
 
 def _notes(report: Report) -> list[str]:
     log, notes = report.log, []
-    for what, reasons in [
-        ("Not priced", _unpriced(log)),
-        ("Counted, but not diagnosed", _undiagnosed(log)),
-    ]:
-        for why, lines in list(reasons.items())[:MOST_BROKEN_SHOWN]:
-            where = f"{counted(len(lines), 'request')}, first at {log.unit} {lines[0]}"
-            notes.append(f"{what} ({where}): {visible(why, ' ')}.")
+    servers = sorted(
+        {
+            c.prompt.model
+            for c in log.requests
+            if isinstance(c, Request) and c.prompt.rules is ANY_SERVER
+        }
+    )
+    if servers:
+        names = visible(", ".join(name[:80] for name in servers[:MOST_SHOWN]), " ")
+        notes.append(
+            f"Taken for a plain prefix cache, with no markers, minimum or lifetime: {names}."
+        )
+    for why, lines in list(_unpriced(log).items())[:MOST_SHOWN]:
+        notes.append(f"Not priced ({_which(lines, log)}): {visible(why, ' ')}.")
     if log.repeats:
         notes.append(f"Merged, for repeating a response's id: {counted(log.repeats, log.unit)}.")
     if log.failed:
         notes.append(
             f"Left out, since no provider billed for it: {counted(log.failed, 'request')}."
-        )
-    if report.estimated:
-        notes.append(
-            f"Tokens are estimates for {counted(report.estimated, 'request')} with no reported "
-            "usage, whose output is not priced."
         )
     if log.untimed == len(log.requests):
         notes.append("No request has a timestamp, so there is no verdict on lifetimes.")
@@ -199,12 +302,12 @@ def _notes(report: Report) -> list[str]:
             f"With no time, so placed after the usual gap: {counted(log.untimed, 'request')}."
         )
     if report.unexamined:
-        notes.append(f"{report.unexamined:,} smaller groups of misses were not examined.")
+        notes.append(f"No fix was tried for the {report.unexamined:,} smallest faults.")
     if len(report.findings) > 1:
         notes.append(
             "Each fix is replayed alone, so savings do not add up, and one fault can hide another."
         )
-    return [*notes, f"Prices: {SOURCE}, as of today."]
+    return notes + [f"Prices: {SOURCE}, as of today."] * (report.usd is not None)
 
 
 def visible(text: str, space: str = "·") -> str:
@@ -222,10 +325,9 @@ def visible(text: str, space: str = "·") -> str:
 def _broken(log: Log) -> list[str]:
     if not log.broken:
         return []
-    shown = log.broken[:MOST_BROKEN_SHOWN]
+    shown = log.broken[:MOST_SHOWN]
     return [
         f"Left out of every figure: {counted(len(log.broken), log.unit)} that could not be used.",
         *(f"  {log.unit} {number}: {visible(error, ' ')}" for number, error in shown),
         *["  --json lists them all."] * (len(log.broken) > len(shown)),
-        "",
     ]

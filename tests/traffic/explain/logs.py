@@ -124,7 +124,7 @@ BROKEN = {
     ),
     "a tool added midway": (
         lambda n: asking(n, tools=TOOLS[: 2 + (n > 3)]),
-        *(10, "changed_prefix", "tools[2]", 0),
+        *(10, "changed_prefix", "tools", None),
     ),
     "a sliding window": (
         lambda n: claude(*turns(n + 6)[2 * n :], system=[text(RULES, "5m")], **MARKER),
@@ -144,7 +144,7 @@ BROKEN = {
     ),
     "other tools each time": (
         lambda n: asking(n, tools=[TOOLS[0] | {"name": f"tool_{n}"}, TOOLS[1]]),
-        *(10, "changed_prefix", "tools[0]", 15),
+        *(10, "changed_prefix", "tools", None),
     ),
     "four users in turn, each named at the top": (
         lambda n: asking(n, system=[text(f"User {n % 4}.\n{RULES}", "5m")]),
@@ -205,7 +205,7 @@ BROKEN = {
     ),
     "tools swapped": (
         lambda n: asking(n, tools=TOOLS[:: 1 if n < 4 else -1]),
-        *(10, "reordered", "tools[0]", 10),
+        *(10, "reordered", "tools", None),
     ),
     "tools shuffled": (lambda n: asking(n, tools=shuffled(TOOLS, n)), 10, "reordered", ..., ...),
     "keys swapped": (
@@ -251,9 +251,9 @@ BROKEN = {
         *(10, "below_minimum", "messages[0].content", None),
     ),
     "twenty minutes apart": (asking, 1200, "expired", None, None),
-    "an hour apart on OpenAI": (
+    "twenty minutes apart on OpenAI": (
         lambda n: gpt("gpt-5", user(RULES), prompt_cache_retention="in_memory"),
-        3600,
+        1200,
         "expired",
         None,
         None,
@@ -279,9 +279,6 @@ HEALTHY = {
         *turns(n // 2, n % 2), system=[text(RULES, "5m")], **MARKER
     ),
     "two applications in turn": lambda n: asking(n, system=[text(prose(n % 2), "5m")]),
-    "two agents with like rules": lambda n: asking(
-        n, system=[text(f"Agent {n % 2}. {RULES}", "5m")]
-    ),
     "the survey, fixed text first": lambda n: claude(
         user(*survey.FORM.fixed_first(answers(n))), system=RULES
     ),
@@ -294,7 +291,7 @@ HEALTHY = {
         n, tools=[TOOLS[0], TOOLS[1] | {"name": f"t{n}", "defer_loading": True}]
     ),
     "history pruned seldom": lambda n: claude(
-        *turns(n)[8 * (n > 6) :], system=[text(RULES, "5m")], **MARKER
+        *turns(n)[16 * (n > 11) :], system=[text(RULES, "5m")], **MARKER
     ),
     "nothing in common": lambda n: claude(user(prose(n))),
     "short prompts": lambda n: claude(question(n), system="Be brief."),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.serving import SONNET, claude, gpt, text, user
-from tests.traffic.logs import MARKER, RULES, START, asking, explained, paid, question
+from tests.traffic.explain.logs import MARKER, RULES, START, asking, explained, paid, question
 
 
 def ours(n):

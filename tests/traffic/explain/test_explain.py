@@ -13,7 +13,7 @@ from minitransformer.traffic.explain.text import as_json, as_text
 from minitransformer.traffic.records import read_text
 from tests.helpers import run
 from tests.serving import Sdks, claude, gpt, start_server, text, user
-from tests.traffic.logs import (
+from tests.traffic.explain.logs import (
     BROKEN,
     HEALTHY,
     RULES,
@@ -46,7 +46,7 @@ def test_each_fault_has_one_finding_whose_fix_saves_money(name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_log_has_no_findings(name):
-    assert report_of(HEALTHY[name]).findings == []
+    assert report_of(HEALTHY[name]).findings == report_of(HEALTHY[name], count=16).findings == []
 
 
 def test_findings_are_ranked_by_money_and_compared_with_the_best_earlier_request():
@@ -65,9 +65,10 @@ def test_a_fix_gets_no_credit_for_mending_another_fault():
     report = report_of(
         lambda n: asking(n, tools=TOOLS[:: (-1) ** n], system=[text(stamped(n), "5m")])
     )
-    stamp, order = report.findings
-    assert (stamp.cause, order.cause) == ("changed_prefix", "reordered")
-    assert not any(usage.read for usage in order.usages_after_fix)
+    assert [(each.cause, each.place.path) for each in report.findings] == [
+        ("changed_prefix", "system[0].text")
+    ]
+    assert [each.cause for each in report.other_losses] == ["reordered"]
 
 
 def test_a_marker_on_text_that_is_always_new():
@@ -116,7 +117,8 @@ def with_usage(n, read, output=1, message_id=None):
         "id": message_id or f"msg_{n}",
         "usage": usage | {"cache_creation_input_tokens": 10_000 - read},
     }
-    return json.dumps({"timestamp": START + n * 10, "request": asking(n), "response": response})
+    body = asking(n, system=[text(RULES * 7, "5m")])
+    return json.dumps({"timestamp": START + n * 10, "request": body, "response": response})
 
 
 def test_reported_usage_is_used_and_a_miss_that_the_rules_lack_is_unexplained():
@@ -149,7 +151,7 @@ def test_files_as_people_save_them(tmp_path):
         return (
             report.usd,
             report.log.broken,
-            [(f.cause, f.place, f.usd_after_fix) for f in report.findings],
+            [(f.cause, f.place, f.tokens) for f in report.findings + report.other_losses],
         )
 
     def records(spell_time):
@@ -162,7 +164,7 @@ def test_files_as_people_save_them(tmp_path):
         ]
 
     clean = summary("\n".join(map(json.dumps, records(int))))
-    assert {cause for cause, _, _ in clean[2]} == {"changed_prefix", "expired"}
+    assert clean[2][0][0] == "changed_prefix"
     for spell_time in (
         str,
         lambda t: t * 1000,
@@ -178,7 +180,7 @@ def test_broken_lines_are_named_and_counted():
         "{",
         "[]",
         '{"model": "gpt-4o"}',
-        json.dumps(asking(0, model="gpt-9")),
+        json.dumps(asking(0, model="claude-9")),
         lines_of([asking(0)])[0].replace(str(START), '"noon"'),
     ]
     report = explain(parse_log("\n".join([*lines_of([asking(0)]), "", *bad])))

@@ -9,7 +9,7 @@ from PIL import Image
 
 from minitransformer.traffic.explain.text import as_json, as_text
 from tests.serving import SONNET, claude, gpt, response_to, text, user
-from tests.traffic.logs import (
+from tests.traffic.explain.logs import (
     MARKER,
     RULES,
     asking,
@@ -91,7 +91,7 @@ def test_someone_who_must_prune_is_told_to_do_it_seldom():
     report = explained(*(paid(n, body(n), *usage[n]) for n in range(6)))
     saving = (9660 - 3 * 1600) * 3.75 - (4500 + 6100 + 7700 - 3 * 1300) * 0.3
     assert only_finding(report) == ("changed_prefix", saving / 1e6)
-    assert "Prune seldom" in report.findings[0].fix
+    assert "prune only once in 10 turns" in report.findings[0].fix
 
 
 def test_pruning_that_is_cheaper_than_its_fix_is_left_alone():
@@ -102,8 +102,8 @@ def test_pruning_that_is_cheaper_than_its_fix_is_left_alone():
         )
 
     report = explained(*({"request": body(n)} for n in range(12)))
-    assert all(each.saving_usd == 0 and not each.change for each in report.findings)
-    assert "cheaper as it is" in report.findings[0].fix
+    assert report.findings == []
+    assert "changed_prefix at messages[1].content, first at line 2: no fix" in as_text(report)
 
 
 @pytest.mark.parametrize("corpus", [8, 30, 2000])
@@ -112,7 +112,10 @@ def test_chunks_that_recur_by_chance_are_not_fixed_text(corpus):
         report = explained(*(retrieving(n, ttl, corpus) for n in range(30)))
         return [each.fix.split(". ")[-1] for each in report.findings]
 
-    assert (advice(None), advice("5m")) == ([], ["Drop the marker after it."])
+    assert (advice(None), advice("5m")) == (
+        [],
+        ["Drop the marker on the text that is new each time."],
+    )
 
 
 def test_a_timestamps_fix_leaves_a_sliding_window_alone():
@@ -189,7 +192,7 @@ def test_a_picture_counts_by_its_dimensions(model, size, kind, tokens):
 def test_a_size_that_cannot_be_known_gets_no_dollar_figure(body):
     report = explained(body)
     assert (as_json(report)["usd"], "$" in as_text(report)) == (None, False)
-    assert "cannot be known" in as_json(report)["not_priced"][0]["reason"]
+    assert "it has no usage, and" in as_json(report)["not_priced"][0]["reason"]
 
 
 RUN = {"input_tokens": 100_000, "output_tokens": 1000}
@@ -232,7 +235,7 @@ def test_the_bill_has_everything_that_the_usage_reports(model, response, usd):
 
 
 def test_a_model_with_no_rules_is_counted_and_not_diagnosed():
-    report = explained(paid(0, asking(0), 0, 1300), paid(1, asking(1, model="tiny"), 700))
+    report = explained(paid(0, asking(0), 0, 1300), paid(1, asking(1, model="claude-9"), 700))
     assert (as_json(report)["read_tokens"], report.usd) == (700, Decimal("0.004884"))
     assert [each["lines"] for each in as_json(report)["not_diagnosed"]] == [[2]]
     assert "for the 1 that can be priced" in as_text(report)
