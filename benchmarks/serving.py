@@ -98,14 +98,14 @@ def clients(shape: str = "135M", count: int = 12, reply: int = 128, rounds: int 
 
 @app.command()
 def explain(megabytes: int = 100) -> None:
-    """The command's whole time on made-up logs of three kinds, at this size and a tenth of it."""
-    for make in (timestamps, conversations, surveys):
-        (few, short), (many, long) = (
+    """The command's whole time on made-up logs of several kinds, at this size and a tenth of it."""
+    for make in (timestamps, conversations, surveys, one_conversation, one_with_a_clock):
+        (_, short), (requests, long) = (
             _time_explain(make(), size) for size in (megabytes / 10, megabytes)
         )
         print(
-            f"{make.__name__}: {many:,} requests in {long:.1f} s; {many / few:.1f} times the "
-            f"requests take {long / short:.1f} times as long"
+            f"{make.__name__}: {requests:,} requests in {long:.1f} s, which is "
+            f"{long / short:.1f} times as long as for a tenth of the bytes"
         )
 
 
@@ -127,6 +127,17 @@ def surveys() -> Iterator[Json]:
     for number in count():
         answers = {topic: _words(f"{number} {topic}", 2) for topic in survey.TOPICS}
         yield _request([_text(survey.HANDBOOK) | MARKER], [survey.answers_in_the_blanks(answers)])
+
+
+def one_conversation(has_a_clock: bool = False) -> Iterator[Json]:
+    turns: list[str] = []
+    for number in count():
+        turns += [_words(f"{number} {turn}", 15) for turn in range(2 if turns else 1)]
+        yield _request([_text(f"Time {number * has_a_clock}\n{survey.HANDBOOK * 3}")], turns)
+
+
+def one_with_a_clock() -> Iterator[Json]:
+    return one_conversation(has_a_clock=True)
 
 
 def _time_explain(requests: Iterator[Json], megabytes: float) -> tuple[int, float]:

@@ -154,8 +154,8 @@ def replay(
     trace: Annotated[
         str,
         typer.Argument(
-            help="A file in Mooncake's format, - for standard input, or a built-in workload: "
-            "system-prompt, chat, documents or tenants."
+            help="A log that explain reads, a trace in Mooncake's format, - for standard input, or "
+            "a built-in workload: system-prompt, chat, documents or tenants."
         ),
     ],
     capacity: Annotated[
@@ -302,6 +302,20 @@ def cost(
         "long_write": long_write_price,
     }
     run_cost(model or ["claude-sonnet-4-6"], pattern, prices, batch, regional, as_json)
+
+
+@app.command()
+def record(
+    upstream: Annotated[
+        str, typer.Option(help="Where calls go, such as https://api.anthropic.com.")
+    ],
+    log: Annotated[Path, typer.Option(help="Append each call here, for explain and replay.")],
+    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = 8001,
+) -> None:
+    """Record any program's calls, with a proxy on this machine. Only its base URL changes."""
+    from minitransformer.cli.record import run_record
+
+    run_record(upstream, log, port)
 
 
 @app.command()

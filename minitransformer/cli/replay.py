@@ -9,9 +9,18 @@ from pathlib import Path
 
 from minitransformer.checkpoints.cache_size import CacheSize
 from minitransformer.cli.terminal import new_table, notice, output, printable
+from minitransformer.traffic.explain.log import parse_log
+from minitransformer.traffic.logged_trace import trace_of
+from minitransformer.traffic.records import read_text
 from minitransformer.traffic.replay import Outcome, replay
-from minitransformer.traffic.trace import Trace, read_trace
-from minitransformer.traffic.units import parse_seconds, parse_tokens, show_bytes, show_seconds
+from minitransformer.traffic.trace import MOONCAKE_BLOCK, Trace, is_a_trace, parse_trace
+from minitransformer.traffic.units import (
+    counted,
+    parse_seconds,
+    parse_tokens,
+    show_bytes,
+    show_seconds,
+)
 from minitransformer.traffic.workloads import WORKLOADS, workload
 
 NO_LIMIT = ("unlimited", "none")
@@ -24,7 +33,14 @@ def load_trace(
         return workload(source, requests, seed)
     if source != "-" and not os.path.exists(source):
         raise ValueError(f"{source} is neither a file nor a workload: {', '.join(WORKLOADS)}")
-    return read_trace(source, tokens_per_id, time_unit)
+    if is_a_trace(text := read_text(source)):
+        return parse_trace(text, source, tokens_per_id, time_unit)
+    try:
+        if tokens_per_id != MOONCAKE_BLOCK or time_unit is not None:
+            raise ValueError("a log takes neither --tokens-per-id nor --time-unit")
+        return trace_of(parse_log(text))
+    except ValueError as error:
+        raise ValueError(f"{source} has no hash_ids, so it was read as a log: {error}") from error
 
 
 def run_replay(
@@ -48,6 +64,10 @@ def run_replay(
             "this trace's times look like seconds, where Mooncake's are whole milliseconds, and "
             "the hit rate under a TTL depends on it: give --time-unit s, or --time-unit ms"
         )
+    if not trace.has_times and any(each is not None for each in lifetimes):
+        raise ValueError("this log has no timestamps, so a TTL cannot be replayed on it")
+    for note in trace.notes:
+        notice(f"{note}.")
     outcomes = [
         replay(trace, most, ttl, index, replicas, route) for ttl, most in product(lifetimes, sizes)
     ]
@@ -102,6 +122,8 @@ def _print_table(outcomes: list[Outcome], bytes_per_token: int, model: str) -> N
             show_bytes(each.tokens_needed * bytes_per_token),
             *([f"{each.busiest_over_mean:.2f}"] if has_replicas else []),
         )
-    output.print(f"{outcomes[0].requests:,} requests, {outcomes[0].input_tokens:,} input tokens")
+    output.print(
+        f"{counted(outcomes[0].requests, 'request')}, {outcomes[0].input_tokens:,} input tokens"
+    )
     output.print(table)
     output.print(printable(f"Memory is for {model}: {bytes_per_token:,} bytes of KV per token."))

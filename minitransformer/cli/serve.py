@@ -1,7 +1,5 @@
 """The `serve` command."""
 
-import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from minitransformer.cli.loading import load_engine
-from minitransformer.cli.terminal import notice, notices, printable
+from minitransformer.cli.terminal import notice, notices, show_line
 from minitransformer.model.checks import check_integer, check_number
+from minitransformer.server.access import listen
 from minitransformer.server.app import Routes
 from minitransformer.server.reporting import Reporter
-from minitransformer.server.running import Server, listen
+from minitransformer.server.running import Server
 
 MOST_TIME_SCALE = 10_000
 
@@ -30,14 +29,14 @@ def run_server(
     engine_options: dict[str, Any],
 ) -> None:
     check_integer("--store-mb", store_mb, minimum=1)
-    clock, reporter = scaled_clock(time_scale), Reporter(_show, log)
+    clock, reporter = scaled_clock(time_scale), Reporter(show_line, log)
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
         memory = {"max_bytes": store_mb * 2**20, "ttl": None}
         engine = load_engine(model, store_dir, disk_mb, memory, **engine_options)
         server = Server(Routes(engine, model, reporter, clock), listener)
         with notices.status("Compiling"):
             engine.warm_up()
-        _show(f"Serving at {server.url}. {model} writes every reply, and any key will do.")
+        show_line(f"Serving at {server.url}. {model} writes every reply, and any key will do.")
         notice(f'  Anthropic(base_url="{server.url}", api_key="any")')
         notice(f'  OpenAI(base_url="{server.url}/v1", api_key="any")')
         server.run([listener])
@@ -51,10 +50,3 @@ def scaled_clock(scale: float) -> Callable[[], float]:
         raise ValueError(f"--time-scale must be at most {MOST_TIME_SCALE:,}")
     epoch, started = time.time(), time.monotonic()
     return lambda: epoch + scale * (time.monotonic() - started)
-
-
-def _show(line: str) -> None:
-    try:
-        print(printable(line), flush=True)
-    except OSError:  # nobody reads the console any more, as after `| head`; clients still matter
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

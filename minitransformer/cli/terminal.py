@@ -1,6 +1,7 @@
 """Printing. What a user or a model wrote stays text: never markup, never a control code."""
 
 import io
+import os
 import re
 import sys
 from typing import TYPE_CHECKING
@@ -25,6 +26,14 @@ def printable(text: str) -> str:
 
 def notice(text: str, style: str = "dim") -> None:
     notices.print(printable(text), style=style, soft_wrap=True)
+
+
+def show_line(line: str) -> None:
+    """For a server's console."""
+    try:
+        print(printable(line), flush=True)
+    except OSError:  # nobody reads the console any more, as after `| head`; clients still matter
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def new_table(first: str, *numbers: str) -> Table:

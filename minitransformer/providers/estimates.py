@@ -8,6 +8,7 @@ import re
 from functools import lru_cache
 from itertools import accumulate
 
+from minitransformer.providers.models import MODELS
 from minitransformer.providers.pictures import picture_tokens
 from minitransformer.providers.prompt import Block, Layout, Prompt
 from minitransformer.providers.raw import Json
@@ -54,17 +55,17 @@ def _preamble(prompt: Prompt) -> int:
 @lru_cache(2**14)  # each turn of a conversation repeats the blocks of the last
 def _size(block: Block, model: str) -> float | None:
     """OpenAI writes tools and their calls out without most of the JSON around them."""
-    is_claude = model.startswith("claude")
+    is_openais = model in MODELS and MODELS[model].provider == "openai"
     if block.kind == "text":
         return PER_BLOCK + _bytes(block.text) / BYTES_PER_TOKEN
     if block.kind in _UNKNOWABLE or runs_at_the_provider(block):
         return None
-    if block.kind in ("tool", "schema") and not is_claude:
+    if block.kind in ("tool", "schema") and is_openais:
         return max(_bytes(block.text) - 130, 20) / 5.5
     own = _CLAUDES_OWN_TOOLS.get(_type_of(block), 0) if block.kind == "tool" else 0
     size = _part_size(json.loads(block.text), model)
     return size and PER_BLOCK + own + (
-        size if is_claude or block.kind in _PICTURES else max(size - 18, 1)
+        max(size - 18, 1) if is_openais and block.kind not in _PICTURES else size
     )
 
 

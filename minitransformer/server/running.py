@@ -1,6 +1,5 @@
 """Listening on a port: in the foreground for the command, or in a thread for a notebook."""
 
-import ipaddress
 import socket
 import threading
 import time
@@ -8,33 +7,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 import uvicorn
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from minitransformer.engine.engine import Engine
+from minitransformer.server.access import listen, only_by_our_name
 from minitransformer.server.app import Routes
 from minitransformer.server.downloads import Connection
 from minitransformer.server.reporting import Reporter
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port))
-    except (OSError, OverflowError) as error:
-        raise ValueError(f"cannot listen on {host}:{port}: {error}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
-    return listener
-
-
 class Server(uvicorn.Server):
     def __init__(self, routes: Routes, listener: socket.socket) -> None:
         host, port = listener.getsockname()
-        if ipaddress.ip_address(host).is_loopback:
-            # A web page could otherwise reach us, through a name of its own that points here.
-            routes.app.add_middleware(TrustedHostMiddleware, allowed_hosts=[host, "localhost"])
+        app = only_by_our_name(routes.app, host)
         super().__init__(
-            uvicorn.Config(
-                routes.app, http=Connection, log_level="error", timeout_graceful_shutdown=60
-            )
+            uvicorn.Config(app, http=Connection, log_level="error", timeout_graceful_shutdown=60)
         )
         self.routes, self.listener, self.url = routes, listener, f"http://{host}:{port}"
 

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from minitransformer.server.access import why_refused
 from minitransformer.server.limits import MAX_BODY_BYTES, MAX_SILENCE, MAX_UPLOADS, Refusal
 
 
@@ -13,7 +14,8 @@ class Uploads:
         self._deadlines: dict[asyncio.Timeout, None] = {}  # oldest first
 
     async def read(self, request: Request) -> bytes:
-        _check_is_from_a_program(request)
+        if refusal := why_refused(request.headers):
+            raise Refusal(*refusal)
         too_large = Refusal(413, f"the request is over the limit of {MAX_BODY_BYTES:,} bytes")
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
@@ -43,12 +45,3 @@ class Uploads:
             del self._deadlines[oldest]
             if not oldest.expired():
                 oldest.reschedule(0)
-
-
-def _check_is_from_a_program(request: Request) -> None:
-    """Any web page can make its visitor's browser post to this machine, though not as JSON."""
-    if "origin" in request.headers:
-        raise Refusal(403, "requests from web pages are not served: this one has an Origin header")
-    kind = request.headers.get("content-type", "application/json").partition(";")[0]
-    if kind.strip().lower() != "application/json":
-        raise Refusal(415, "the Content-Type header must be application/json")

@@ -1,5 +1,6 @@
 """Traces: when each request came, and which of its prefixes it shares with others."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from minitransformer.traffic.records import numbered_records, read_text
 
 MOONCAKE_BLOCK = 512
 MILLISECONDS = {"ms": 1, "s": 1000}
+_A_FIELD = re.compile(r'"hash_ids"\s*:|"input_length"\s*:\s*\d')
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Trace:
     arrivals: list[Arrival]  # in order of time
     tokens_per_id: int  # a published trace hides its text, and gives one id for a block of it
     is_unit_in_doubt: bool = False  # its times may be seconds
+    has_times: bool = True
+    notes: Sequence[str] = ()  # for the user: what is left out, or estimated
 
 
 def _unless_fraction(number: object) -> object:
@@ -50,12 +54,20 @@ def read_trace(
     path: str | Path, tokens_per_id: int = MOONCAKE_BLOCK, time_unit: str | None = None
 ) -> Trace:
     """Read Mooncake's format: records with `timestamp`, `input_length` and `hash_ids`."""
+    return parse_trace(read_text(path), path, tokens_per_id, time_unit)
+
+
+def is_a_trace(text: str) -> bool:
+    return not text.strip("[] \r\n") or bool(_A_FIELD.search(text, 0, 100_000))
+
+
+def parse_trace(text: str, path: str | Path, tokens_per_id: int, time_unit: str | None) -> Trace:
     check_integer("the tokens per hash id", tokens_per_id, minimum=1)
     if time_unit not in (None, *MILLISECONDS):
         raise ValueError(f"--time-unit must be {' or '.join(MILLISECONDS)}, not {time_unit!r}")
     arrivals, scale = [], MILLISECONDS[time_unit or "ms"]
     renumbered: dict[int, int] = {}  # a hash may be wider than a token id
-    unit, records = numbered_records(read_text(path))
+    unit, records = numbered_records(text)
     for number, read in records:
         try:
             record = _checked(read(), tokens_per_id)

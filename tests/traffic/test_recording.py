@@ -1,6 +1,7 @@
 """`recording_client`, under the official SDKs, against the local server and against mocks."""
 
 import asyncio
+import base64
 import gzip
 import json
 import threading
@@ -160,3 +161,50 @@ def test_a_bad_path_fails_at_once_and_jax_is_not_loaded(tmp_path):
         "import minitransformer as mt, sys; mt.recording_client; assert 'jax' not in sys.modules"
     )
     assert python("-c", program)[0] == 0
+
+
+def test_a_child_that_is_forked_while_a_line_is_being_written_records_its_own(tmp_path):
+    program = """
+import os, signal, sys, httpx2, minitransformer as mt
+from minitransformer.traffic import private_log
+transport = httpx2.MockTransport(lambda request: httpx2.Response(200, json={}))
+client = mt.recording_client(sys.argv[1], transport=transport)
+private_log._one_at_a_time.acquire()
+if os.fork():
+    sys.exit(os.wait()[1] != 0)
+signal.alarm(20)
+client.post("http://mock.invalid/v1/messages", json={"from": "the child"})
+"""
+    assert python("-c", program, str(tmp_path / "log"))[0] == 0
+    assert "the child" in (tmp_path / "log").read_text()
+
+
+def test_a_stream_from_bedrock_is_logged(tmp_path):
+    events = [{"message": REPLY}, {"delta": {}, "usage": {"output_tokens": 5}}]
+    payloads = (base64.b64encode(json.dumps(event).encode()) for event in events)
+    frames = b"".join(
+        b'\0\0\1\xff:event-type\7chunk{"bytes":"%s","p":"a"}\x9c\n' % p for p in payloads
+    )
+    transport = httpx2.MockTransport(
+        lambda _: httpx2.Response(200, stream=httpx2.ByteStream(frames))
+    )
+    mt.recording_client(tmp_path / "log", transport=transport).post(
+        "https://mock.invalid/model/us.anthropic.claude-sonnet-4-6/invoke-with-response-stream",
+        json={"anthropic_version": "bedrock-2023-05-31", "messages": [user("Hi")]},
+    )
+    assert usages(tmp_path / "log") == [(7, 0, 5)]
+    assert "private reply" not in written(tmp_path / "log")
+
+
+def test_a_call_in_the_background_gets_its_usage_when_it_is_fetched(tmp_path):
+    usage = {"input_tokens": 9, "input_tokens_details": {"cached_tokens": 0}, "output_tokens": 4}
+    replies = iter([{"id": "r", "usage": None}] * 2 + [{"id": "r", "usage": usage}] * 2)
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=next(replies)))
+    client = mt.recording_client(tmp_path / "log", transport=transport)
+    client.post(
+        "https://mock.invalid/v1/responses", json=response_to("gpt-5", "Hi", background=True)
+    )
+    for _ in range(3):
+        written(tmp_path / "log")
+        client.get("https://mock.invalid/v1/responses/r")
+    assert usages(tmp_path / "log") == [(9, 0, 4)]

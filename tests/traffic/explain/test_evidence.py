@@ -253,3 +253,28 @@ def test_one_missing_time_does_not_turn_expiries_into_hits():
     timed = ({"timestamp": 1200 * n, "request": asking(n)} for n in range(9))
     report = explained(*timed, {"request": asking(9)})
     assert (report.read_share, [each.cause for each in report.findings]) == (0, ["expired"])
+
+
+def test_a_miss_after_hours_on_openai_has_expired_and_is_promised_nothing():
+    def record(n):
+        usage = {"prompt_tokens": 1300, "prompt_tokens_details": {"cached_tokens": 0}}
+        return {
+            "timestamp": 7200 * n,
+            "request": gpt("gpt-5", user(RULES)),
+            "response": {"usage": usage},
+        }
+
+    report = explained(*map(record, range(4)))
+    assert (report.findings, [each.cause for each in report.other_losses]) == ([], ["expired"])
+
+
+def test_two_agents_with_like_rules_are_a_matter_of_price():
+    def causes(count):
+        systems = ([text(f"Agent {n % 2}. {RULES}", "5m")] for n in range(count))
+        report = explained(*(asking(n, system=each) for n, each in enumerate(systems)))
+        return [
+            [each.cause for each in losses] for losses in (report.findings, report.other_losses)
+        ]
+
+    assert causes(8) == [["changed_prefix"], []]
+    assert causes(800) == [[], ["changed_prefix"]]
