@@ -7,9 +7,10 @@ import typer
 
 from minitransformer.cli.terminal import notice
 from minitransformer.providers.models import makers_name, rules_for
+from minitransformer.traffic.explain.as_json import as_json
 from minitransformer.traffic.explain.log import parse_log
 from minitransformer.traffic.explain.report import Report, explain
-from minitransformer.traffic.explain.text import as_json, as_text
+from minitransformer.traffic.explain.text import as_text
 from minitransformer.traffic.records import read_text
 from minitransformer.traffic.units import counted
 

@@ -108,12 +108,12 @@ def build_request(attempt: Attempt) -> None:
             )
         log.append({"timestamp": 480 * number, "request": request})
     report = explain(parse_log(json.dumps(log)))
-    if report.read_share < 0.9:
+    if (share := report.read_share or 0) < 0.9:
         hints = [
             f"{each.cause}{f' at {each.place.path}' if each.place else ''}: {each.fix}"
             for each in report.findings
         ]
-        raise Mistake("\n".join([f"{report.read_share:.0%} of the tokens are read.", *hints]))
+        raise Mistake("\n".join([f"{share:.0%} of the tokens are read.", *hints]))
     if len({json.dumps(each["request"].get("tools")) for each in log}) > 1:
         raise Mistake(
             "The tools still come in any order, and each order is a prefix of its own. With two "

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 AS_OF = "2026-12-31"
@@ -107,6 +108,7 @@ class UnknownModel(ValueError):
         super().__init__(f"no caching rules are known for the model {name!r}. {hint}")
 
 
+@lru_cache
 def why_no_rules(name: str) -> str | None:
     return next((why for names, why in WITHOUT_RULES.items() if re.fullmatch(names, name)), None)
 

@@ -90,16 +90,21 @@ def rates_for(
 def _listing(tariff: Tariff) -> ModelInfo:
     maker = "anthropic" if tariff.model.startswith("claude") else "openai"
     seller, name = tariff.cloud or (maker, tariff.model)
-    sellers = get_snapshot().providers
-    listing = next(each for each in sellers if each.id == seller).find_model(
-        name, all_providers=sellers
-    )
+    listing = _nearest_listing(seller, name)
     # The package would also price a near miss, such as claude-sonnet-4-66.
     is_known = tariff.model in MODELS or why_no_rules(tariff.model)
     undated = re.sub(r"-(latest|\d{8}|\d{4}-\d\d-\d\d)$", "", tariff.model)
     if listing is None or not (is_known or listing.id.removesuffix("-latest") == undated):
         raise ValueError(f"{SOURCE} has no price for {name[:80]}")
     return listing
+
+
+@cache
+def _nearest_listing(seller: str, name: str) -> ModelInfo | None:
+    sellers = get_snapshot().providers
+    return next(each for each in sellers if each.id == seller).find_model(
+        name, all_providers=sellers
+    )
 
 
 def _prices(tariff: Tariff) -> ModelPrice:

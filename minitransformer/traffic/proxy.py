@@ -1,4 +1,4 @@
-"""A proxy on this machine that passes each call on to one upstream, and records it. Needs no JAX."""
+"""A local proxy that passes each call on to one upstream, and records it. Needs no JAX."""
 
 import asyncio
 from collections.abc import Callable, Iterable

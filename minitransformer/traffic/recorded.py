@@ -63,6 +63,6 @@ def summary_of(events: Iterable[Json]) -> Json:
                 summary["output"] = [{"type": item.get("type")} for item in output]
             if event.get("error") and not usage:  # its message may quote the key
                 summary["error"] = True
-            if event.get("delta", event).get("stop_reason") == "refusal":  # which may be free
+            if (event.get("delta") or event).get("stop_reason") == "refusal":  # which may be free
                 summary["stop_reason"] = "refusal"
     return summary

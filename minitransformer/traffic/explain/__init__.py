@@ -11,12 +11,14 @@ The facts
     kin, differences      the earlier request that each shares most with, and where they part
     sizes                 where each block falls among the reported tokens
     replay                what each should have read. It and `kin` use the tree in `prefixes`
-    losses                each token that was not read is new, or is charged to one cause
+    accounting            each token that was not read is new, or is one of the `losses`
+    causes                what each loss is blamed on
 
 The advice
+    findings              which losses are one fault, and which faults are worth mending
     fixes, templates      the plain changes that a person might make, built from `edits`
-    markers               the ways in which markers could then be placed
-    findings              replays them, and keeps the best if it pays
+    markers               the ways in which the markers could then be placed
+    trials                replays those, and keeps the best
 
-`report` adds it all up, `changes` shows a fix, and `text` prints the report.
+`report` adds it all up, `changes` shows a fix, and `text` and `as_json` print the report.
 """

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from minitransformer.providers import anthropic, openai
@@ -78,5 +79,6 @@ def unmarked(value: Any) -> Any:
     return {name: value[name] for name in value if name not in MARKERS} | lists
 
 
+@lru_cache
 def _keys(path: str) -> list[Any]:
     return [int(key) if key.isdigit() else key for key in re.findall(r"[^.\[\]]+", path)]

@@ -57,10 +57,12 @@ def switch_on(fault: Fault) -> Iterator[Fix]:
     yield Fix(advice, lambda _, request: edits.with_values(request, {"cache_prompt": None}))
 
 
-def wait(fault: Fault) -> Iterator[Fix]:
-    times = {loss.number: loss.blame.at for loss in fault.losses}
+def wait(fault: Fault) -> Fix:
+    times = {loss.number: loss.blame.ready_at for loss in fault.losses}
     advice = "Send one request first, and the others once its response has begun."
-    yield Fix(advice, lambda n, request: replace(request, time=times[n]) if n in times else request)
+    return Fix(
+        advice, lambda n, request: replace(request, time=times[n]) if n in times else request
+    )
 
 
 def keep_longer(fault: Fault) -> Iterator[Fix]:
@@ -71,7 +73,7 @@ def keep_longer(fault: Fault) -> Iterator[Fix]:
 
 
 def look_there(fault: Fault) -> Iterator[Fix]:
-    places = {loss.number: int(loss.blame.at) for loss in fault.losses}
+    places = {loss.number: loss.blame.entry_block for loss in fault.losses}
 
     def changed(number: int, request: Request) -> Request:
         if number not in places:
@@ -85,7 +87,10 @@ def look_there(fault: Fault) -> Iterator[Fix]:
 def pad(fault: Fault) -> Iterator[Fix]:
     """Only if the prefix has half of the minimum, and is not going to grow past it anyway."""
     yield Fix()
-    minimum, kin = fault.original.prompt.rules.minimum, fault.traffic.kin
+    minimum, kin = (
+        fault.traffic.request(fault.losses[0].number).prompt.rules.minimum,
+        fault.traffic.kin,
+    )
     sizes = [
         loss.start + loss.tokens
         for loss in fault.losses
@@ -167,7 +172,7 @@ def only_append(fault: Fault) -> Iterator[Fix]:
         request, kin = traffic.request(number), traffic.kin[number]
         if kin.earlier is None or kin.difference.kind not in ("none", "history"):
             continue
-        is_pruned = number in lost and bool(lost[number].blame.at)
+        is_pruned = number in lost and lost[number].blame.is_pruned
         if is_pruned and appended.get(kin.earlier, 0) >= BATCH - 1:
             continue
         appended[number] = appended.get(kin.earlier, 0) + 1
@@ -186,7 +191,7 @@ def only_append(fault: Fault) -> Iterator[Fix]:
         return edits.edited(request, request.body | {request.format.turns: turns[number]})
 
     yield Fix()
-    if any(loss.blame.at for loss in fault.losses):
+    if any(loss.blame.is_pruned for loss in fault.losses):
         yield Fix(
             f"Keep the earlier turns as they are, and prune only once in {BATCH} turns.", changed
         )

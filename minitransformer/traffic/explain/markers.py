@@ -55,15 +55,14 @@ class Plan(NamedTuple):
 NO_MARKERS = Plan("nowhere", ending="none")
 
 
-def plans(traffic: Sequence[Sent], has_long_gaps: bool) -> Iterator[Plan]:
-    """Every combination that might suit these requests. The first changes nothing."""
-    request = traffic[0].request
+def plans(request: Request, traffic: Sequence[Sent], has_long_gaps: bool) -> Iterator[Plan]:
+    """Every combination that might suit traffic like this request. The first changes nothing."""
     rules, prompts = request.prompt.rules, [sent.request.prompt for sent in traffic]
     if not rules.has_markers:
         yield Plan()
         return
     is_a_conversation = any(b.role == "assistant" for each in prompts for b in each.blocks)
-    endings = [*_ENDINGS] if is_a_conversation else ["as it is", "none"]
+    endings: list[Ending] = [*_ENDINGS] if is_a_conversation else ["as it is", "none"]
     can_last = has_long_gaps and (rules.regime == "anthropic" or request.format is not CHAT)
     places = [("", False)]
     for path in _ends_of_fixed_text(traffic):
@@ -97,7 +96,7 @@ def _ends_of_fixed_text(traffic: Sequence[Sent]) -> list[str]:
 
 
 def planned(sent: Sent, plan: Plan) -> Sent:
-    if plan == Plan():
+    if plan == Plan() or not sent.request.prompt.rules.has_markers:
         return sent
     prompt = sent.request.prompt
     blocks, markers, automatic = prompt.blocks, _own_markers(prompt), prompt.automatic

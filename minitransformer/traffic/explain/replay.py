@@ -1,7 +1,7 @@
 """What the rules say that each request should read, given the ones before it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
@@ -64,9 +64,9 @@ def is_switched_off(request: Request) -> bool:
     return request.body.get("cache_prompt") is False  # llama.cpp's option
 
 
-def replayed(traffic: Iterable[Sent]) -> list[Usage]:
+def replayed(traffic: Iterable[Sent]) -> Iterator[tuple[Request, Usage]]:
     caches = Caches()
-    return [caches.of(sent).serve(sent) for sent in traffic]
+    return ((sent.request, caches.of(sent).serve(sent)) for sent in traffic)
 
 
 class Caches:
@@ -100,7 +100,7 @@ class PlainCache:
 
     def __init__(self) -> None:
         self.roots = defaultdict[str, Node](Node)
-        self.served: list[Sent] = []
+        self.served: list[tuple[float, float, int]] = []  # each one's lifetime, time and output
 
     def written(self, sent: Sent) -> Written | None:
         match = longest_match(self._root(sent), sent.request.prompt.blocks)
@@ -120,16 +120,15 @@ class PlainCache:
             if node.latest < 0 or (not is_local and self._entry(node).has_expired(now)):
                 node.ready_at = sent.ready_at
             node.latest = len(self.served)
-        self.served.append(sent)
+        lifetime = dependable(request.prompt.automatic or inf)
+        self.served.append((lifetime, now, (request.reported or Usage()).output))
         return Usage(read, plain=sent.layout.total - read)
 
     def _root(self, sent: Sent) -> Node:
         return self.roots[sent.request.prompt.cache_name(sent.request.envelope.owner)]
 
     def _entry(self, node: Node) -> Entry:
-        request = self.served[node.latest].request
-        lifetime = request.prompt.automatic
-        return Entry(dependable(lifetime) if lifetime else inf, request.time, node.ready_at)
+        return Entry(*self.served[node.latest][:2], node.ready_at)
 
     def _tokens(self, sent: Sent, match: Match) -> int:
         prompt = sent.request.prompt
@@ -140,5 +139,5 @@ class PlainCache:
         blocks, at = sent.request.prompt.blocks, match.blocks
         if not 0 < at < len(blocks) or blocks[at].role != "assistant" or match.node.children:
             return 0
-        earlier, ends = self.served[match.node.latest].request, sent.layout.block_ends
-        return min((earlier.reported or Usage()).output, ends[at] - ends[at - 1])
+        (*_, output), ends = self.served[match.node.latest], sent.layout.block_ends
+        return min(output, ends[at] - ends[at - 1])

@@ -1,17 +1,17 @@
 """A log's bill, where its unread tokens went, and its findings with what each fix would save."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import islice
 from statistics import mode
 
 from minitransformer.providers.usage import Usage, total
-from minitransformer.traffic.explain import markers
+from minitransformer.traffic.explain.accounting import accounted
 from minitransformer.traffic.explain.changes import Change, Place, changes
-from minitransformer.traffic.explain.findings import Mended, worth_mending
+from minitransformer.traffic.explain.findings import worth_mending
 from minitransformer.traffic.explain.log import Call, Log, Request
-from minitransformer.traffic.explain.losses import Loss, Traffic, accounted
+from minitransformer.traffic.explain.losses import Loss, Traffic
+from minitransformer.traffic.explain.trials import Mended
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Finding(Lost):
     fix: str
     change: list[Change]
     changed_line: int  # of the request that `change` is made to
-    requests_after_fix: list[Call] = field(repr=False)  # every request of the log
+    requests_after_fix: Callable[[], Iterable[Request]] = field(repr=False)  # that were replayed
     usages_after_fix: list[Usage] = field(repr=False)
     usd_after_fix: Decimal | None  # None if none of the requests that missed has a price
     saving_usd: Decimal | None
@@ -79,16 +79,18 @@ class Report:
         return usage.read / usage.prompt if usage.prompt else None
 
     @property
+    def unpriced(self) -> dict[str, list[int]]:
+        return _by_reason((call.bill.why_unpriced, call.line) for call in self.log.requests)
+
+    @property
     def doubts(self) -> dict[str, list[int]]:
         """Each reason why requests have no verdict, or only a part of one, with their lines."""
-        doubts: dict[str, list[int]] = {}
-        for call in self.log.requests:
-            if why := call.why_undiagnosed or call.why_reads_unknown:
-                doubts.setdefault(why, []).append(call.line)
+        reasons = [(c.why_undiagnosed or c.why_reads_unknown, c.line) for c in self.log.requests]
         for lost in self.other_losses:
             if lost.cause == "not_in_log":
-                doubts[f"it missed on text that is not in the log: {lost.detail}"] = lost.lines
-        return doubts
+                why = f"it missed on text that is not in the log: {lost.detail}"
+                reasons += [(why, line) for line in lost.lines]
+        return _by_reason(reasons)
 
 
 def explain(log: Log) -> Report:
@@ -124,6 +126,13 @@ def explain(log: Log) -> Report:
     )
 
 
+def _by_reason(reasons: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
+    lines: dict[str, list[int]] = {}
+    for reason, line in reasons:
+        lines.setdefault(reason, []).append(line)
+    return {reason: lines[reason] for reason in lines if reason}
+
+
 def _usage(call: Call, predicted: Usage | None) -> Usage:
     """No reads are claimed for a request whose reads cannot be known."""
     usage = call.reported or predicted or Usage()
@@ -145,31 +154,32 @@ def _lost(traffic: Traffic, losses: list[Loss]) -> Lost:
 def _finding(
     traffic: Traffic, mended: Mended, calls: Sequence[Call], usages: list[Usage], usd: Decimal
 ) -> Finding:
-    lost, request = _lost(traffic, mended.losses), traffic.request
-    changed = {request(number).line: each for number, each in mended.requests.items()}
+    losses, request = mended.fault.losses, traffic.request
+    lost, numbers = _lost(traffic, losses), range(len(traffic.sent))
     regained = {request(number).line: usage for number, usage in mended.usages.items()}
-    calls_after = [changed.get(call.line, call) for call in calls]
     usages_after = [regained.get(c.line, usage) for c, usage in zip(calls, usages, strict=True)]
     # The fix may leave the request that missed as it is, and change the one before it.
-    originals = {call.line: call for call in calls}
-    shown = (line for line in (lost.lines[0], lost.compared_with, *lost.lines) if line in changed)
-    edits = (
-        (line, [*changes(originals[line].envelope.body, markers.spelt(changed[line]).body)])
-        for line in islice(shown, 10)
+    by_line = {request(number).line: number for number in numbers}
+    shown = (
+        by_line[line] for line in (lost.lines[0], lost.compared_with, *lost.lines[1:10]) if line
     )
+    edits = ((request(n).line, [*changes(request(n).body, mended.request(n).body)]) for n in shown)
     line, change = next((each for each in edits if each[1]), (lost.lines[0], []))
-    after = _dollars(calls_after, usages_after) if mended.usages else usd
-    has_a_price = any(request(loss.number).bill.tariff for loss in mended.losses)
+    saving = sum(
+        request(n).bill.dollars(traffic.usages[n]) - mended.bills[n].dollars(usage)
+        for n, usage in mended.usages.items()
+    )
+    has_a_price = any(request(loss.number).bill.tariff for loss in losses)
     before = [traffic.usages[number] for number in mended.usages]
     return Finding(
         **vars(lost),
         fix=mended.advice,
         change=change,
         changed_line=line,
-        requests_after_fix=calls_after,
+        requests_after_fix=lambda: map(mended.request, numbers),
         usages_after_fix=usages_after,
-        usd_after_fix=after if has_a_price else None,
-        saving_usd=usd - after if has_a_price else None,
+        usd_after_fix=usd - saving if has_a_price else None,
+        saving_usd=Decimal(saving) if has_a_price else None,
         saving_tokens=_computed(before) - _computed(mended.usages.values()),
     )
 

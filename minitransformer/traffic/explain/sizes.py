@@ -9,7 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from minitransformer.providers.estimates import TO_OPEN_THE_REPLY, block_sizes, layout_of
+from minitransformer.providers.estimates import (
+    TO_OPEN_THE_REPLY,
+    block_sizes,
+    layout_of,
+    runs_at_the_provider,
+)
 from minitransformer.providers.prompt import Layout, Prompt
 from minitransformer.providers.rules import marked_positions
 from minitransformer.providers.usage import Usage
@@ -69,7 +74,8 @@ class Sizes:
 
     def _note(self, prompt: Prompt, usage: Usage, path: list[Node]) -> None:
         model, minimum = prompt.model, prompt.rules.minimum
-        self._exact[model, path[-1]] = usage.prompt - TO_OPEN_THE_REPLY
+        if not any(map(runs_at_the_provider, prompt.blocks)):  # whose work is in the usage too
+            self._exact[model, path[-1]] = usage.prompt - TO_OPEN_THE_REPLY
         if not prompt.rules.has_markers:
             return
         sizes = _shared_out(block_sizes(prompt), usage.prompt, self._ratios.get(model, 1))

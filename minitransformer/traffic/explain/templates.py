@@ -79,7 +79,7 @@ def _templates(fault: Fault, losses: list[Loss]) -> dict[int, Template]:
         own[family[loss.number]].append(kin[loss.number].difference)
 
     alike = {name for name in members if any(each.is_small for each in own[name])}
-    templates, in_alike = {}, sum(len(members[name]) for name in alike)
+    templates, in_alike = dict[int, Template](), sum(len(members[name]) for name in alike)
     for name, numbers in members.items():
         start = min(difference.block for difference in own[name])
         others = there[kin[numbers[0]].path[start - 1] if start else None]

@@ -1,16 +1,12 @@
-"""A report as JSON, and as plain text. A prompt's characters are only ever shown, never obeyed."""
+"""A report as plain text. A prompt's characters are only ever shown, never obeyed."""
 
 import json
 import textwrap
 import unicodedata
-from collections import Counter, defaultdict
-from dataclasses import asdict
-from decimal import Decimal
 from typing import Any
 
 from minitransformer.providers.prices import SOURCE
-from minitransformer.providers.raw import Json
-from minitransformer.providers.usage import Usage, total
+from minitransformer.providers.usage import total
 from minitransformer.store.index import shared_length
 from minitransformer.traffic.explain.changes import Change, tool_name
 from minitransformer.traffic.explain.doubts import NO_READ_COUNT
@@ -20,91 +16,9 @@ from minitransformer.traffic.units import counted, show_dollars
 
 MOST_SHOWN, MOST_CHANGES_SHOWN = 10, 5
 _HOW_TO_COUNT = (
-    " For a count, vLLM needs --enable-prompt-tokens-details, SGLang needs --enable-cache-report, "
+    "For a count, vLLM needs --enable-prompt-tokens-details, SGLang needs --enable-cache-report, "
     "and a chat stream needs include_usage."
 )
-
-
-def as_json(report: Report) -> Json:
-    log, lost = report.log, defaultdict[int, Counter[str]](Counter)
-    for each in (*report.findings, *report.other_losses):
-        for line, tokens in each.tokens_by_line.items():
-            lost[line][each.cause] += tokens
-    return {
-        "requests": len(log.requests),
-        "estimated_requests": report.estimated,
-        "broken": [{log.unit: number, "error": error} for number, error in log.broken],
-        "repeated_lines": log.repeats,
-        "failed_requests": log.failed,
-        "has_timestamps": not log.untimed,
-        "not_diagnosed": [{"reason": why, "lines": lines} for why, lines in report.doubts.items()],
-        "not_priced": [{"reason": why, "lines": lines} for why, lines in _unpriced(log).items()],
-        **_tokens(total(report.usages)),
-        "read_share": report.read_share,
-        "usd": _number(report.usd),
-        "uncached_usd": _number(report.uncached_usd),
-        "prices": SOURCE,
-        "findings": [_finding_json(finding) for finding in report.findings],
-        "new_tokens": sum(report.new_tokens.values()),
-        "other_losses": [_lost_json(lost) for lost in report.other_losses],
-        "unexamined_findings": report.unexamined,
-        "usage": [
-            {
-                log.unit: request.line,
-                "estimated": request.reported is None,
-                "reads_are_known": not request.why_reads_unknown,
-                **_tokens(usage),
-                "compared_with": report.compared_with.get(request.line),
-                "new_tokens": report.new_tokens.get(request.line),
-                "lost_tokens": lost[request.line],
-            }
-            for request, usage in zip(log.requests, report.usages, strict=True)
-        ],
-    }
-
-
-def _lost_json(lost: Lost) -> Json:
-    place = asdict(lost.place) if lost.place else {}
-    return {
-        "cause": lost.cause,
-        **{name: value for name, value in place.items() if value is not None},
-        "detail": lost.detail,
-        "lines": lost.lines,
-        "compared_with": lost.compared_with,
-        "lost_tokens": lost.tokens,
-    }
-
-
-def _finding_json(finding: Finding) -> Json:
-    return _lost_json(finding) | {
-        "fix": finding.fix,
-        "change": [change._asdict() for change in finding.change],
-        "changed_line": finding.changed_line,
-        "saving_usd": _number(finding.saving_usd),
-        "saving_tokens": finding.saving_tokens,
-        "after_fix": {
-            "usd": _number(finding.usd_after_fix),
-            **_tokens(total(finding.usages_after_fix)),
-        },
-    }
-
-
-def _number(amount: Decimal | None) -> float | None:
-    return None if amount is None else float(amount)
-
-
-def _unpriced(log: Log) -> dict[str, list[int]]:
-    lines = defaultdict(list)
-    for call in log.requests:
-        if call.bill.why_unpriced:
-            lines[call.bill.why_unpriced].append(call.line)
-    return lines
-
-
-def _tokens(usage: Usage) -> Json:
-    return {
-        f"{kind}_tokens": getattr(usage, kind) for kind in ("read", "written", "plain", "output")
-    }
 
 
 def as_text(report: Report) -> str:
@@ -128,8 +42,9 @@ def _wrapped(paragraphs: list[str]) -> list[str]:
 
 def _caveats(report: Report) -> list[str]:
     caveats = [
-        f"No verdict on {_which(lines, report.log)}: {visible(why, ' ')}."
-        + _HOW_TO_COUNT * (why == NO_READ_COUNT)
+        f"No verdict on the reads of {_which(lines, report.log)}: {why}. {_HOW_TO_COUNT}"
+        if why == NO_READ_COUNT
+        else f"No verdict on {_which(lines, report.log)}: {visible(why, ' ')}."
         for why, lines in list(report.doubts.items())[:MOST_SHOWN]
     ]
     if report.estimated:
@@ -152,11 +67,10 @@ def _totals(report: Report) -> list[str]:
         reads = f"{known.read:,} read ({report.read_share:.0%}), "
         reads += f"{known.written:,} written, {known.plain:,} plain"
         reads += f", {usage.prompt - known.prompt:,} not known" * (usage.prompt > known.prompt)
-    lines = [
-        f"{counted(len(log.requests), 'request')}, with {about}{usage.prompt:,} prompt tokens: {reads}"
-    ]
+    requests = counted(len(log.requests), "request")
+    lines = [f"{requests}, with {about}{usage.prompt:,} prompt tokens: {reads}"]
     if report.usd is not None and report.uncached_usd is not None:
-        priced = len(log.requests) - sum(map(len, _unpriced(log).values()))
+        priced = len(log.requests) - sum(map(len, report.unpriced.values()))
         part = f" for the {priced:,} that can be priced" * (priced < len(log.requests))
         lines.append(
             f"Paid {about}{show_dollars(report.usd)}{part}. "
@@ -287,7 +201,7 @@ def _notes(report: Report) -> list[str]:
         notes.append(
             f"Taken for a plain prefix cache, with no markers, minimum or lifetime: {names}."
         )
-    for why, lines in list(_unpriced(log).items())[:MOST_SHOWN]:
+    for why, lines in list(report.unpriced.items())[:MOST_SHOWN]:
         notes.append(f"Not priced ({_which(lines, log)}): {visible(why, ' ')}.")
     if log.repeats:
         notes.append(f"Merged, for repeating a response's id: {counted(log.repeats, log.unit)}.")

@@ -1,11 +1,12 @@
-"""What `explain` does not understand is read, or is named in the first lines and gets no verdict."""
+"""What `explain` does not understand is named in the first lines and gets no verdict."""
 
 import json
 from decimal import Decimal
 
 import pytest
 
-from minitransformer.traffic.explain.text import as_json, as_text
+from minitransformer.traffic.explain.as_json import as_json
+from minitransformer.traffic.explain.text import as_text
 from tests.helpers import run
 from tests.serving import claude, gpt, response_to, user
 from tests.traffic.explain.logs import MARKER, RULES, asking, explained, paid, prose, question

@@ -7,7 +7,8 @@ from decimal import Decimal
 import pytest
 from PIL import Image
 
-from minitransformer.traffic.explain.text import as_json, as_text
+from minitransformer.traffic.explain.as_json import as_json
+from minitransformer.traffic.explain.text import as_text
 from tests.serving import SONNET, claude, gpt, response_to, text, user
 from tests.traffic.explain.logs import (
     MARKER,
@@ -121,7 +122,7 @@ def test_chunks_that_recur_by_chance_are_not_fixed_text(corpus):
 def test_a_timestamps_fix_leaves_a_sliding_window_alone():
     bodies = [claude(*turns(n + 2)[2 * n :], system=stamped(n), **MARKER) for n in range(8)]
     (finding,) = explained(*bodies).findings
-    for body, fixed in zip(bodies, finding.requests_after_fix, strict=True):
+    for body, fixed in zip(bodies, finding.requests_after_fix(), strict=True):
         assert fixed.envelope.body["messages"][:4] == body["messages"][:4]
     assert finding.saving_usd > 0
 

@@ -7,9 +7,10 @@ from decimal import Decimal
 import pytest
 
 from minitransformer import survey
+from minitransformer.traffic.explain.as_json import as_json
 from minitransformer.traffic.explain.log import parse_log
 from minitransformer.traffic.explain.report import explain
-from minitransformer.traffic.explain.text import as_json, as_text
+from minitransformer.traffic.explain.text import as_text
 from minitransformer.traffic.records import read_text
 from tests.helpers import run
 from tests.serving import Sdks, claude, gpt, start_server, text, user
@@ -69,6 +70,20 @@ def test_a_fix_gets_no_credit_for_mending_another_fault():
         ("changed_prefix", "system[0].text")
     ]
     assert [each.cause for each in report.other_losses] == ["reordered"]
+
+
+def test_a_heavy_loss_is_a_finding_even_if_no_one_change_mends_it():
+    def body(n):
+        tool = TOOLS[0] | {"description": f"Day {n}"}
+        return asking(n, tools=[tool], system=[text(stamped(n), "5m")])
+
+    (finding,) = report_of(body).findings
+    assert (finding.place.path, finding.saving_usd) == ("tools[0].description", 0)
+
+
+def test_a_marker_below_the_minimum_is_a_finding_even_in_one_request():
+    (finding,) = report_of(lambda n: asking(n, system=[text("Be brief", "5m")]), count=1).findings
+    assert (finding.cause, finding.promises_a_saving) == ("below_minimum", False)
 
 
 def test_a_marker_on_text_that_is_always_new():

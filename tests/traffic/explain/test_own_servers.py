@@ -2,7 +2,8 @@
 
 import pytest
 
-from minitransformer.traffic.explain.text import as_json, as_text
+from minitransformer.traffic.explain.as_json import as_json
+from minitransformer.traffic.explain.text import as_text
 from tests.serving import claude, gpt, text, user
 from tests.traffic.explain.logs import RULES, START, explained, prose, stamped, turns
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from minitransformer.traffic.explain.text import as_json
+from minitransformer.traffic.explain.as_json import as_json
 from tests.serving import SONNET
 from tests.traffic.explain.logs import explained
 from tests.traffic.explain.programs import KINDS, OWN_SERVER, Program, billed

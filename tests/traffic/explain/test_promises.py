@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from minitransformer.providers import anthropic
 from minitransformer.providers.usage import Usage
 from minitransformer.traffic.explain import edits
-from minitransformer.traffic.explain.markers import spelt
-from minitransformer.traffic.explain.text import as_json, as_text
+from minitransformer.traffic.explain.as_json import as_json
+from minitransformer.traffic.explain.text import as_text
 from tests.serving import BREAKPOINT, SONNET, text, user
 from tests.traffic.explain.logs import BROKEN, RULES, START, SWAPPED_KEYS, TOOLS, explained, prose
 
@@ -66,8 +66,8 @@ def records(requests, gap, usages=()):
 def again(finding):
     return explained(
         *(
-            {"timestamp": call.time, "url": call.envelope.url, "request": spelt(call).body}
-            for call in finding.requests_after_fix
+            {"timestamp": call.time, "url": call.envelope.url, "request": call.body}
+            for call in finding.requests_after_fix()
         )
     )
 
@@ -104,14 +104,14 @@ def test_a_fault_is_gone_once_the_change_that_is_shown_has_been_made(name, count
     make, gap, *_ = BROKEN[name]
     report = explained(*({"timestamp": START + gap * n, "request": make(n)} for n in range(count)))
     for finding in report.findings:
-        example = finding.requests_after_fix[finding.changed_line - 1]
+        example = [*finding.requests_after_fix()][finding.changed_line - 1]
         body = make(finding.changed_line - 1)
         for path, _, after in finding.change:
             parent, _, last = path.rpartition("[")
             if last[:-1].isdigit() and len(items := edits.get(body, parent)) == int(last[:-1]):
                 path, after = parent, [*items, after]  # an item is added
             body = body if path == "timestamp" else edits.put(body, path, after)
-        assert body == spelt(example).body
+        assert body == example.body
         later = again(finding)
         assert later.usd == finding.usd_after_fix
         if finding.saving_usd > Decimal(0):
