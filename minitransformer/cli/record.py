@@ -8,7 +8,7 @@ import uvicorn
 
 from minitransformer.cli.terminal import notice, show_line
 from minitransformer.server.access import listen, only_by_our_name
-from minitransformer.traffic.proxy import Proxy
+from minitransformer.server.proxy import Proxy
 
 HOST = "127.0.0.1"
 

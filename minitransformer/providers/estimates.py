@@ -69,6 +69,7 @@ def _size(block: Block, model: str) -> float | None:
     )
 
 
+@lru_cache(2**10)
 def _type_of(tool: Block) -> str:
     """Less its version."""
     return str(json.loads(tool.text).get("type", "custom")).split("_")[0]

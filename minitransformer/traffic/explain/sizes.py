@@ -48,6 +48,8 @@ class Sizes:
     def error(self, number: int, tokens: float) -> float:
         """How far out a place in a prompt may be: half its distance from the nearest pin."""
         pins = self.pins[number]
+        if any(map(runs_at_the_provider, self.requests[number].prompt.blocks)):
+            pins = pins[:1]  # such a tool's work is in the usage too
         return min(abs(tokens - pinned) for _, pinned in pins) / 2 if pins else 0
 
     def changed(self, number: int, prompt: Prompt) -> Layout:
@@ -74,8 +76,7 @@ class Sizes:
 
     def _note(self, prompt: Prompt, usage: Usage, path: list[Node]) -> None:
         model, minimum = prompt.model, prompt.rules.minimum
-        if not any(map(runs_at_the_provider, prompt.blocks)):  # whose work is in the usage too
-            self._exact[model, path[-1]] = usage.prompt - TO_OPEN_THE_REPLY
+        self._exact[model, path[-1]] = usage.prompt - TO_OPEN_THE_REPLY
         if not prompt.rules.has_markers:
             return
         sizes = _shared_out(block_sizes(prompt), usage.prompt, self._ratios.get(model, 1))

@@ -14,7 +14,7 @@ import httpx2
 import pytest
 
 from minitransformer.traffic.explain.log import parse_log
-from minitransformer.traffic.proxy import Proxy
+from minitransformer.server.proxy import Proxy
 from tests.helpers import run
 from tests.serving import Sdks, claude, gpt, response_to, start_server, text, user
 
