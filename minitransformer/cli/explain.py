@@ -35,7 +35,8 @@ def run_explain(
         _refuse_if_in_doubt(report, {c.why_reads_unknown: [c.line] for c in reversed(calls)})
         share = report.read_share or 0
         verdict = "holds" if share >= min_read_share else "falls short"
-        notice(f"A read share of {share:.1%} against {min_read_share:.1%}: {verdict}.")
+        what = "An estimated" if report.estimated else "A"
+        notice(f"{what} read share of {share:.1%} against {min_read_share:.1%}: {verdict}.")
         if share < min_read_share:
             raise typer.Exit(1)
     if fail_on_findings:

@@ -31,6 +31,7 @@ def run_record(upstream: str, log: Path, port: int) -> None:
             timeout_graceful_shutdown=2,
         )
         show_line(f"Recording at http://{HOST}:{port}, for {url.scheme}://{url.netloc.decode()}.")
-        notice("In your program's base URL, put the first address in place of the --upstream.")
+        ending = "" if url.path.strip("/") else ", with /v1 after it for OpenAI's API"
+        notice(f"Set your program's base URL to http://{HOST}:{port}{ending}.")
         uvicorn.Server(config).run([listener])
     notice(f"Stopped. Next: minitransformer explain {log}")

@@ -40,7 +40,9 @@ def load_trace(
             raise ValueError("a log takes neither --tokens-per-id nor --time-unit")
         return trace_of(parse_log(text))
     except ValueError as error:
-        raise ValueError(f"{source} has no hash_ids, so it was read as a log: {error}") from error
+        raise ValueError(
+            f"{source} is no trace, since it has no hash_ids. Read as a log: {error}"
+        ) from error
 
 
 def run_replay(

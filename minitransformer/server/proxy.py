@@ -87,6 +87,9 @@ class Proxy:
             response = await self.client.send(call, stream=True)
         except httpx2.HTTPError as error:
             return 502, f"no answer from {where}: {type(error).__name__}"
+        except asyncio.CancelledError:
+            self.show(f"{call.method} {where}  ended before its reply began, and not recorded")
+            raise
         try:
             headers = _passed_on(response.headers.raw)
             await send(

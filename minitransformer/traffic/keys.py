@@ -6,7 +6,9 @@ from typing import Any
 
 HIDDEN = "(not recorded)"
 _SECRET = re.compile(
-    r"(.*[-_])?(authorization|headers|api[-_]?key|access_key|token|secrets?|password|credentials)",
+    r"(.*[-_]|(?-i:.*[a-z](?=[A-Z])))?"  # the start of a name_like_this, or of a nameLikeThis
+    r"(authorization|headers|(api|access|secret|private)[-_]?key|token"
+    r"|secrets?|password|credentials)",
     re.IGNORECASE,
 )
 # The user chooses the names inside these, so a "headers" there is only a part of the prompt.

@@ -16,9 +16,7 @@ TOKENS_PER_ID = 16  # vLLM's block
 
 def trace_of(log: Log) -> Trace:
     """Each request has the ids of the longest prefix that came before it, and then new ones."""
-    if log.broken:
-        raise ValueError(f"{log.unit} {log.broken[0][0]}: {log.broken[0][1]}")
-    requests, left_out = [], []
+    requests, left_out = [], [f"{log.unit} {number}: {why}" for number, why in log.broken]
     for call in log.requests:
         if isinstance(call, Request) and not _why_left_out(call):
             requests.append(call)

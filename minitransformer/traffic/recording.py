@@ -73,7 +73,7 @@ class _Recorder:
 
     def on_response(self, response: httpx2.Response) -> None:
         request, path = response.request, response.request.url.path.rstrip("/")
-        is_a_call = request.method == "POST" and path.endswith(_ENDINGS)
+        is_a_call = request.method == "POST" and path.endswith(_ENDINGS) and "/threads/" not in path
         is_a_poll = request.method == "GET" and path.rpartition("/")[2] in self.in_the_background
         if (is_a_call or is_a_poll) and not response.is_redirect:
             request.extensions[_RECORDED] = True
@@ -107,6 +107,7 @@ class _Recorder:
                     self.in_the_background.pop(oldest, None)
             log_call(self.path, body, summary, **details)
         except Exception as error:  # a warning could be turned into an error, so it is logged
+            request.extensions[_RECORDED] = False
             logging.getLogger("minitransformer").warning("a call was not recorded: %s", error)
 
 

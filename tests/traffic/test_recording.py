@@ -90,6 +90,7 @@ def test_the_async_twin_and_a_stream_that_is_left_early(server, tmp_path):
 
 def test_no_key_and_no_reply_is_written(tmp_path):
     servers = [{"url": f"https://mcp.invalid/?token={KEY}", "authorization_token": KEY}]
+    servers[0] |= dict.fromkeys(("accessToken", "clientSecret", "ourApiKey", "secret_key"), KEY)
     mocked(tmp_path / "log").messages.create(
         **CLAUDE, extra_body={"mcp_servers": servers}, extra_query={"key": KEY}
     )

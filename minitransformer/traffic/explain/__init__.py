@@ -16,7 +16,8 @@ The facts
 
 The advice
     findings              which losses are one fault, and which faults are worth mending
-    fixes, templates      the plain changes that a person might make, built from `edits`
+    fixes, moves          the plain changes that a person might make, built from `edits`
+    templates             which text is fixed, for `moves`
     markers               the ways in which the markers could then be placed
     trials                replays those, and keeps the best
 

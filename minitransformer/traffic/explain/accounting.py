@@ -45,13 +45,13 @@ def _losses(case: Case, step: int, continued: Usage | None) -> list[Loss]:
     """`continued` is the usage of the request before it, where the provider holds the history."""
     number, kin, start, losses = case.number, case.kin, case.usage.read, list[Loss]()
     for end, why in [
-        (case.predicted.read, causes.not_read),
-        (case.written.tokens if case.written else 0, causes.not_readable),
-        (case.prompt.rules.cacheable(case.shared) or case.shared, causes.never_written),
+        (case.predicted.read, causes.why_not_read),
+        (case.written.tokens if case.written else 0, causes.why_not_readable),
+        (case.prompt.rules.cacheable(case.shared) or case.shared, causes.why_never_written),
     ]:
         end = min(end, case.shared)
-        doubt = case.traffic.sizes.error(number, end) + step if start else 0
-        if end - start >= FEW + doubt and (blame := why(case)):
+        margin = case.traffic.sizes.error(number, end) + step if start else 0
+        if end - start >= FEW + margin and (blame := why(case)):
             is_of_the_text = blame.remedy in ("template", "history", "tools")
             earlier = kin.earlier if is_of_the_text else kin.prefix_of
             losses.append(Loss(number, earlier, start, end - start, blame))
@@ -67,7 +67,9 @@ def _losses(case: Case, step: int, continued: Usage | None) -> list[Loss]:
     elif hidden >= FEW + step:
         losses.append(Loss(number, None, start, hidden, causes.NOT_IN_LOG))
     elif rest >= FEW / 4:
-        losses.append(Loss(number, kin.prefix_of, start, rest, causes.ROUNDING))
+        is_near = rest < FEW + step + case.traffic.sizes.error(number, case.shared)
+        blame = causes.ROUNDING if is_near else causes.UNEXPLAINED
+        losses.append(Loss(number, kin.prefix_of, start, rest, blame))
     if blame := causes.marked_in_vain(case):
         losses.append(Loss(number, kin.earlier, start, 0, blame))
     return losses

@@ -13,6 +13,7 @@ from minitransformer.traffic.units import show_seconds
 
 LONGEST_WAIT = 30.0  # seconds that a response may have taken to begin, if the usage shows a miss
 ROUNDING = Blame("rounding", "nothing", "within a hit's rounding, or our own error")
+UNEXPLAINED = Blame("unexplained", "server", "this prefix was sent before, and no rule lost it")
 NOT_IN_LOG = Blame("not_in_log", "nothing", "the provider holds that text, or the log cut it")
 _LOST = {"tools": "the whole prompt", "system": "all but the tools", "messages": "the messages"}
 
@@ -51,7 +52,7 @@ class Case:
         return int(tokens) if tokens >= FEW else 0
 
 
-def not_read(case: Case) -> Blame:
+def why_not_read(case: Case) -> Blame:
     is_local = case.prompt.rules.regime == "local"
     is_guessed = case.request.envelope.wait is None and not is_local
     if too_soon := _too_soon(case, LONGEST_WAIT if is_guessed else 0):
@@ -70,7 +71,7 @@ def not_read(case: Case) -> Blame:
     return Blame("evicted", "server", f"the prompt was fine: {detail}")
 
 
-def not_readable(case: Case) -> Blame | None:
+def why_not_readable(case: Case) -> Blame | None:
     assert case.written is not None
     (_, at, entry), rules = case.written, case.prompt.rules
     if is_switched_off(case.request):
@@ -79,7 +80,7 @@ def not_readable(case: Case) -> Blame | None:
     if entry.has_expired(case.request.time):
         idle, kept = round(case.request.time - entry.last_used), show_seconds(entry.lifetime)
         detail = f"an entry that lasts {kept} went unused for {show_seconds(idle)}"
-        site = "a night" if idle > max(rules.lifetimes) else "a pause"
+        site = "past any lifetime" if idle > max(rules.lifetimes) else "within the longest"
         return Blame("expired", "lifetime", detail, site=site)
     if too_soon := _too_soon(case, leeway=0):
         return too_soon
@@ -104,7 +105,7 @@ def _too_soon(case: Case, leeway: float) -> Blame | None:
     return Blame("parallel", "wait", detail, ready_at=max(entry.ready_at, now + 1e-3))
 
 
-def never_written(case: Case) -> Blame | None:
+def why_never_written(case: Case) -> Blame | None:
     prompt, count, difference = case.prompt, case.kin.prefix.blocks, case.difference
     if other_cache := _other_cache(case):
         return other_cache
@@ -139,8 +140,13 @@ def _other_cache(case: Case) -> Blame | None:
     if was.model != now.model:
         place = Place("model", None, was.model, now.model)
         return Blame("model_changed", "model", "each model has a cache of its own", place)
+    if was.settings.keys() != now.settings.keys():
+        place = Place("url", None, earlier.request.format.name, case.request.format.name)
+        return Blame(
+            "changed_prefix", "setting", "each API lays a prompt out in its own way", place, "API"
+        )
     for name, setting in now.settings.items():
-        if (old := was.settings.get(name, setting)) != setting:
+        if (old := was.settings[name]) != setting:
             return _setting_changed(
                 name, setting.section, Place(name, None, old.value, setting.value)
             )
@@ -177,8 +183,9 @@ def what_changed(case: Case) -> Blame:
     if case.prompt.rules.drops_thinking and old.kind in THINKING:
         return Blame(cause, "nothing", "this model drops the thinking of earlier turns", place)
     if difference.kind == "history":
-        kept = sum(len(block.text) for block in case.prompt.blocks[: difference.reply])
-        is_pruned = sum(len(block.text) for block in case.earlier.prompt.blocks) > kept + FEW
+        was, now = case.earlier.prompt.blocks, case.prompt.blocks[: difference.reply]
+        halved = (len(a.text) > 2 * len(b.text) + FEW for a, b in zip(was, now, strict=False))
+        is_pruned = len(now) < len(was) or any(halved)
         how = "came back in another order" if difference.reordered else "came back changed"
         how = "was dropped or shortened" if is_pruned else how
         return Blame(cause, "history", f"an earlier turn {how}", place, is_pruned=is_pruned)

@@ -37,7 +37,7 @@ def changes(old: Any, new: Any, path: str = "") -> Iterator[Change]:
     elif isinstance(old, list) and isinstance(new, list) and _lines_up(old, new, path):
         for number, pair in enumerate(zip_longest(old, new)):
             yield from changes(*pair, f"{path}[{number}]")
-    elif _spelt(old) != _spelt(new):
+    elif _as_text(old) != _as_text(new):
         yield Change(path, old, new)
 
 
@@ -46,12 +46,14 @@ def place_of(old: Block, new: Block) -> Place:
     path, was, now = new.path, old.text, new.text
     if old.section != new.section and "tools" in (old.section, new.section):  # one more or fewer
         path, was, now = (old.path, was, "") if old.section == "tools" else (path, "", now)
+    elif new.role == "assistant" != old.role:  # the end of a turn has gone
+        path, now = old.path, ""
     elif old.kind == new.kind and new.kind not in ("text", "tool_result"):  # a result was reshaped
         first, second = json.loads(was), json.loads(now)
         if first.get("name") == second.get("name") and (
             found := next(changes(first, second, path), None)
         ):
-            path, was, now = found.path, _spelt(found.before), _spelt(found.after)
+            path, was, now = found.path, _as_text(found.before), _as_text(found.after)
     offset = shared_length(was, now)
     shown = slice(max(offset - _BEFORE, 0), offset + _AFTER)
     return Place(path, offset, was[shown], now[shown])
@@ -77,5 +79,5 @@ def _keeps_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
     return [name for name in old if name in new] == [name for name in new if name in old]
 
 
-def _spelt(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import mul
 from typing import Literal
 
 from minitransformer.providers.prompt import Block
@@ -44,11 +45,15 @@ def compare(old: Sequence[Block], new: Sequence[Block]) -> Difference:
     is_alike = old[at].content[:2] == new[at].content[:2]
     offset = shared_length(old[at].text, new[at].text) if is_alike else 0
     reordered = _reordered(old[at:], new[at:], offset)
+    edited = _edited_in_place(old, new, at)
     shares = _shares(old[at:], new[at:], offset)
+    shares[: len(edited)] = map(max, shares, edited)
     shares[:reordered] = [1.0] * reordered
     kept = sum(share * len(block.text) for share, block in zip(shares, new[at:], strict=True))
     is_small = kept - offset > 0.6 * (sum(len(block.text) for block in old[at:]) - offset)
-    reply = _start_of_the_reply(old, new, at, shares[0]) if new[at].section == "messages" else 0
+    reply = 0
+    if new[at].section == "messages":
+        reply = len(old) if edited else _start_of_the_reply(old, new, at, shares[0])
     kind: Kind = "history" if reply else "text"
     if "tools" in (old[at].section, new[at].section):
         kind = "tools"
@@ -82,6 +87,27 @@ def _shares(old: Sequence[Block], new: Sequence[Block], offset: int) -> list[flo
     return shares
 
 
+def _edited_in_place(old: Sequence[Block], new: Sequence[Block], at: int) -> list[float]:
+    """How alike each block is, but only if `new` is `old` with small edits and then a reply."""
+    if len(new) <= len(old) or new[len(old)].role != "assistant" or new[at].section != "messages":
+        return []
+    likeness, pairs = [], list(zip(old[at:], new[at:], strict=False))
+    for before, after in pairs:
+        if before.content[:2] != after.content[:2]:
+            return []
+        likeness.append(1.0 if before.text == after.text else _likeness(before.text, after.text))
+    # The last turns must be alike. In another conversation, only shared examples would be.
+    sizes = [len(after.text) for _, after in pairs[-2:]]
+    return likeness if sum(map(mul, likeness[-2:], sizes)) > 0.7 * sum(sizes) else []
+
+
+def _likeness(first: str, second: str) -> float:
+    """The share of the longer that lies outside one changed stretch, spaces and marks aside."""
+    first, second = re.sub(r"\\n|\W", "", first), re.sub(r"\\n|\W", "", second)
+    start = shared_length(first, second)
+    return (start + shared_ending(first[start:], second[start:])) / max(len(first), len(second), 1)
+
+
 def _reordered(old: Sequence[Block], new: Sequence[Block], offset: int) -> int:
     """The fewest blocks that have the same words in both. Or 1, if two lines changed places."""
     first, second = old[0].text, new[0].text
@@ -113,7 +139,7 @@ def words(blocks: Iterable[Block]) -> Counter[str]:
 
 def _start_of_the_reply(old: Sequence[Block], new: Sequence[Block], at: int, share: float) -> int:
     """0, unless `new` has the end of `old` and then a reply."""
-    starts = [n for n in range(at + 1, len(new)) if new[n].role == "assistant" != new[n - 1].role]
+    starts = [n for n in range(at or 1, len(new)) if new[n].role == "assistant" != new[n - 1].role]
     if not starts:
         return 0
     last_reply = max((n for n, block in enumerate(old) if block.role == "assistant"), default=-1)
@@ -122,5 +148,5 @@ def _start_of_the_reply(old: Sequence[Block], new: Sequence[Block], at: int, sha
         if found:
             return next(start for start in starts if start > found[-1])
     # Its last turn was edited. If that was the first turn too, there is only its text to go by.
-    is_the_same_turn = share > 0.5 or old[at].text in new[at].text
+    is_the_same_turn = share > 0.5 or starts[0] == at or old[at].text in new[at].text
     return starts[0] if 0 <= last_reply < at or (last_reply < 0 and is_the_same_turn) else 0

@@ -11,6 +11,7 @@ from minitransformer.traffic.explain.envelopes import Envelope
 
 NO_READ_COUNT = "no count of cached tokens was reported, which is not the same as a count of 0"
 MOST_IN_SERVER_TOOLS = 4500  # tokens of their definitions. More is from running them
+MOST_TOO_MANY = 6  # times as many tokens as an estimate may have, as for a text of spaces
 MOST_IN_A_TEMPLATE = 500  # tokens that a provider or a chat template may add
 
 
@@ -19,6 +20,8 @@ def why_reads_unknown(
 ) -> str:
     usage = envelope.response.get("usage") or {}
     if reported:
+        if not reported.prompt:  # as some gateways report for a stream
+            return NO_READ_COUNT
         if name := unknown_cache_count(usage, reported):
             return f"its usage has a count that is not understood: {name[:60]}"
         # Claude's input_tokens leaves out what was read, so by itself it shows that nothing was.
@@ -44,6 +47,8 @@ def why_not_the_prompt(
         return "the provider edited the history, as its context_management asked"
     sizes = block_sizes(prompt)
     seen = sum(filter(None, sizes))
+    if MOST_TOO_MANY * reported.prompt < seen:
+        return "its usage has far fewer tokens than its text, as if the server had cut the prompt"
     has_server_tools = None in sizes and any(map(runs_at_the_provider, prompt.blocks))
     if has_server_tools and reported.prompt > 1.5 * seen + MOST_IN_SERVER_TOOLS:
         return "the provider's own tools added to the prompt, out of sight"

@@ -54,8 +54,11 @@ def with_values(request: Request, values: Mapping[str, Any]) -> Request:
 
 
 def turns_of(request: Request) -> list[Json]:
-    turns = request.body.get(request.format.turns) or []
-    return [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+    return as_turns(request.body.get(request.format.turns))
+
+
+def as_turns(turns: Any) -> list[Json]:
+    return [{"role": "user", "content": turns}] if isinstance(turns, str) else turns or []
 
 
 def with_only_turns(request: Request) -> Request:

@@ -32,7 +32,7 @@ class OtherFormat(ValueError):
     """A record of a tool that we know, and do not read."""
 
     def __init__(self, name: str) -> None:
-        how = "`minitransformer record` writes a log that can be"
+        how = "Use `minitransformer record` to make a log"
         super().__init__(f"it is in the format of {name}, which cannot be read. {how}")
 
 
@@ -57,7 +57,8 @@ def opened(record: Json) -> Envelope | None:
     body = _object(request, "body") or _object(request, "params") or request
     page = record["data"] if isinstance(record.get("data"), list) else []  # of an API's export
     for fields in (body, *(each for each in page[:1] if isinstance(each, dict))):
-        if name := next((name for name in _REFUSED if _REFUSED[name] & fields.keys()), None):
+        name = next((name for name in _REFUSED if _REFUSED[name] & fields.keys()), None)
+        if name and record.get("recorder") != "minitransformer":
             raise OtherFormat(name)
     if "startTime" in record and "model_parameters" in record:
         return _litellm(record)
@@ -84,7 +85,7 @@ def opened(record: Json) -> Envelope | None:
         time,
         url,
         began - time if began and time else wait,
-        str(local.get("cache") or record.get("cache") or ""),
+        str(record.get("cache") or local.get("cache") or ""),
         is_batch="custom_id" in request,
     )
 

@@ -25,6 +25,7 @@ _WHAT_TO_TRY = {  # by cause or by site, for a fault that matters though no savi
         "memory or more slots, and with several replicas keep each conversation on one. "
         "`minitransformer replay` says how much memory is enough."
     ),
+    "API": "Send one program's requests through one API.",
     "images": "Have pictures in all of a conversation's requests, or in none.",
     "citations": "Have citations on in all of a conversation's requests, or in none.",
 }
@@ -55,9 +56,8 @@ def worth_mending(traffic: Traffic) -> tuple[list[Mended], list[list[Loss]], int
 
 def _also_mends(mended: Mended, losses: list[Loss]) -> bool:
     """If one fix mends both, they are one fault."""
-    if not tokens_in(losses):
-        affected = {*mended.usages, *(loss.number for loss in mended.fault.losses)}
-        return 2 * sum(loss.number in affected for loss in losses) >= len(losses)
+    if not tokens_in(losses):  # the markers of a program are judged once its faults are mended
+        return not set(mended.fault.peers).isdisjoint(loss.number for loss in losses)
     is_traced = losses[0].blame.remedy != "nothing"
     return is_traced and 2 * regained(losses, mended.usages) >= tokens_in(losses)
 

@@ -1,4 +1,4 @@
-"""The plain changes that might mend a fault. Nothing here judges them: `findings` replays each."""
+"""The plain changes that might mend a fault. Nothing here judges them: `trials` replays each."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -110,7 +110,7 @@ def pad(fault: Fault) -> Iterator[Fix]:
 
 def keep_setting(fault: Fault) -> Iterator[Fix]:
     name = fault.losses[0].blame.site
-    if name not in ("images", "citations"):  # these are not options, but follow from the blocks
+    if name not in ("images", "citations", "API"):  # these are not options
         same = {name: edits.get(fault.original.body, name)}
         advice = f"Keep {name} the same from one request to the next."
         yield Fix(advice, lambda _, request: edits.with_values(request, same))
@@ -196,7 +196,8 @@ def only_append(fault: Fault) -> Iterator[Fix]:
             f"Keep the earlier turns as they are, and prune only once in {BATCH} turns.", changed
         )
     else:
-        yield Fix("Send the earlier messages back exactly as they were first sent.", changed)
+        advice = "Send the earlier messages back exactly as they were first sent."
+        yield Fix(f"{advice} Say what has changed since in the newest message.", changed)
 
 
 def _unmarked_turn(turn: Json) -> Json:

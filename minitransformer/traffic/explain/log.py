@@ -1,5 +1,6 @@
 """A log as requests, in order of time."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -27,8 +28,10 @@ from minitransformer.traffic.explain.doubts import NO_READ_COUNT
 from minitransformer.traffic.explain.envelopes import Envelope, OtherFormat, opened
 from minitransformer.traffic.records import numbered_records
 
-# A server that takes the header out reports a hit, and a reported hit is always believed.
+# Some servers keep Claude Code's billing header in the prompt, and lose the prefix when it changes.
+# One that takes it out reports a hit, and a reported hit is always believed.
 ANY_SERVER = replace(LOCAL, keeps_billing_header=True)
+_A_PROVIDERS = re.compile(r"claude|ft:|gpt-\d|o\d\b")  # "ft:" is OpenAI's for a fine-tuned model
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,8 @@ def prompt_in(envelope: Envelope, wire_format: Format, model: str, line: int) ->
     prompt = wire_format.parse(envelope.body | {"model": model}, rules := _rules_of(model))
     blocks = list(prompt.blocks)
     for number, block in enumerate(blocks):
-        is_cut = envelope.cuts_data and ("base64" in block.text[:300] or "_truncated" in block.text)
+        is_data = block.kind != "text" and "base64" in block.text[:300]
+        is_cut = envelope.cuts_data and (is_data or "litellm_truncated" in block.text)
         if is_cut or block.kind == "hidden":  # what we cannot see may differ, so it matches nothing
             blocks[number] = block._replace(kind="hidden", text=str(line))
     if rules is ANY_SERVER:  # a provider's markers and options mean nothing to it
@@ -172,8 +176,8 @@ def _model_name(envelope: Envelope, response: Response, aliases: Mapping[str, st
 
 
 def _is_plain(model: str) -> bool:
-    """A model that we do not know is taken to be behind a plain prefix cache. No Claude is."""
-    return not (model in MODELS or model.startswith("claude") or why_no_rules(model))
+    """A model that we do not know is taken to be behind a plain prefix cache."""
+    return not (model in MODELS or _A_PROVIDERS.match(model) or why_no_rules(model))
 
 
 def _rules_of(model: str) -> Rules:

@@ -11,7 +11,8 @@ from minitransformer.traffic.explain.replay import Sent
 from minitransformer.traffic.explain.sizes import Sizes
 
 FEW = 64  # tokens: a smaller loss may be an error of estimate, so it is not traced
-# Which fixes to try. "server" is for a fault that no change to a request could mend.
+# Which fixes to try: `trials` has the table. "markers" moves markers only, and "unmark" drops one.
+# "server" is for a fault that no change to a request could mend, and "nothing" for no fault.
 Remedy = Literal[
     "template", "history", "tools", "setting", "model", "markers", "lookback", "minimum",
     "wait", "lifetime", "switch", "unmark", "server", "nothing",

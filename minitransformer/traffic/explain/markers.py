@@ -1,6 +1,6 @@
 """The ways in which a program could place its markers.
 
-A plan is tried on the parsed prompts, which is quick. Only `spelt` writes it into a request's JSON.
+A plan is tried on the parsed prompts, which is quick. Only the best goes into their JSON.
 """
 
 import re
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
         is_claude = prompt.rules.regime == "anthropic"
         name = anthropic.MARKER if is_claude else openai.MARKER
         sentences = [
-            f"End the fixed text with a {name}." * self.marks_fixed,
+            f"End the fixed text with a {name}." if self.marks_fixed else "",
             _ENDINGS[self.ending].format(
                 automatic="a top-level cache_control" if is_claude else "implicit mode",
                 previous="the previous reply" if is_claude else "the previous question",
@@ -64,13 +64,11 @@ def plans(request: Request, traffic: Sequence[Sent], has_long_gaps: bool) -> Ite
     is_a_conversation = any(b.role == "assistant" for each in prompts for b in each.blocks)
     endings: list[Ending] = [*_ENDINGS] if is_a_conversation else ["as it is", "none"]
     can_last = has_long_gaps and (rules.regime == "anthropic" or request.format is not CHAT)
-    places = [("", False)]
+    lifetimes, places = [0, max(rules.lifetimes)] if can_last else [0], [("", False)]
     for path in _ends_of_fixed_text(traffic):
         is_bare = any(b.path == path and not b.marker for each in prompts for b in each.blocks)
         places.append((path, is_bare))
-    for (path, is_bare), ending, lifetime in product(
-        places, endings, [0, max(rules.lifetimes)][: 1 + can_last]
-    ):
+    for (path, is_bare), ending, lifetime in product(places, endings, lifetimes):
         if is_bare or not path or ending != "as it is":
             yield Plan(path, is_bare, ending, lifetime)
     yield NO_MARKERS
@@ -112,7 +110,7 @@ def planned(sent: Sent, plan: Plan) -> Sent:
             len(blocks) - 2 if plan.ending == "last but one" else _reply_before(blocks, len(blocks))
         )
         places.append(last)
-        if prompt.rules.regime == "marked":  # it looks only at markers, so the last turn's stays
+        if prompt.rules.regime == "marked":  # it looks only at markers, so the last turn's is kept
             places.append(_reply_before(blocks, _markable(prompt, last)))
     return _with_markers(sent, markers, places, automatic, shortest, plan.lifetime)
 
@@ -174,7 +172,7 @@ def _markable(prompt: Prompt, place: int) -> int:
     return next((at for at in range(place, -1, -1) if takes_one(prompt.blocks[at])), -1)
 
 
-def spelt(request: Request) -> Request:
+def written_into_json(request: Request) -> Request:
     """With the markers of its prompt written into its JSON."""
     wanted, rules = _own_markers(request.prompt), request.prompt.rules
     if not rules.has_markers:
@@ -198,7 +196,7 @@ def spelt(request: Request) -> Request:
         path, mark = block.path.removesuffix(".text"), marker(wanted.get(at))
         if at in had and (message := re.match(r"messages\[\d+\]", path)):
             body = edits.put(body, f"{message[0]}.{name}", None)  # where LiteLLM also takes one
-        path += ".output" * (block.kind in MARKABLE_OUTPUTS)
+        path = f"{path}.output" if block.kind in MARKABLE_OUTPUTS else path
         part = edits.get(body, path)
         if isinstance(part, dict):
             part = edits.unmarked(part) | mark

@@ -35,13 +35,13 @@ class Sizes:
             if usage and None not in (sizes := block_sizes(request.prompt)):
                 reported[request.prompt.model] += usage.prompt
                 estimated[request.prompt.model] += layout_of(_guessed(sizes)).total
-        # Tokens for each estimated one, within limits that an absurd count cannot move.
+        # Tokens for each estimated one, but never under a quarter.
         self._ratios = {name: max(reported[name] / estimated[name], 0.25) for name in reported}
         self._exact: dict[tuple[str, Node], int] = {}  # the tokens of a prefix, on some model
         self._unknowable: dict[Content, float] = {}  # the tokens that were left for such a block
         for request, usage, path in zip(requests, self._usages, paths, strict=True):
             if usage:
-                self._note(request.prompt, usage, path)
+                self._learn_exact_sizes(request.prompt, usage, path)
         self.pins = [*map(self._pins, requests, self._usages, paths)]
         self.layouts = [*map(self._fitted, requests, self.pins)]
 
@@ -53,7 +53,7 @@ class Sizes:
         return min(abs(tokens - pinned) for _, pinned in pins) / 2 if pins else 0
 
     def changed(self, number: int, prompt: Prompt) -> Layout:
-        """Its blocks keep their sizes. A new one is as dense as the largest that has gone."""
+        """Blocks keep their sizes after a fix. New ones are scaled as the largest removed was."""
         old, layout = self.requests[number].prompt, self.layouts[number]
         usual, scales = self._ratios.get(old.model, 1), {}
         tail = TO_OPEN_THE_REPLY * usual
@@ -74,7 +74,7 @@ class Sizes:
         ]
         return layout_of(sizes, tail)
 
-    def _note(self, prompt: Prompt, usage: Usage, path: list[Node]) -> None:
+    def _learn_exact_sizes(self, prompt: Prompt, usage: Usage, path: list[Node]) -> None:
         model, minimum = prompt.model, prompt.rules.minimum
         self._exact[model, path[-1]] = usage.prompt - TO_OPEN_THE_REPLY
         if not prompt.rules.has_markers:
@@ -99,7 +99,7 @@ class Sizes:
     def _pins(
         self, request: Request, usage: Usage | None, path: list[Node]
     ) -> list[tuple[int, int]]:
-        """So many blocks have so many tokens. What opens the reply counts as a last block."""
+        """Pairs of a number of blocks and their tokens. The reply's opening is a last block."""
         if usage is None:
             return []
         pins, model = [(0, 0)], request.prompt.model

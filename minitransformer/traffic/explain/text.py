@@ -66,12 +66,13 @@ def _totals(report: Report) -> list[str]:
     if report.read_share is not None:
         reads = f"{known.read:,} read ({report.read_share:.0%}), "
         reads += f"{known.written:,} written, {known.plain:,} plain"
-        reads += f", {usage.prompt - known.prompt:,} not known" * (usage.prompt > known.prompt)
+        if usage.prompt > known.prompt:
+            reads += f", {usage.prompt - known.prompt:,} not known"
     requests = counted(len(log.requests), "request")
     lines = [f"{requests}, with {about}{usage.prompt:,} prompt tokens: {reads}"]
     if report.usd is not None and report.uncached_usd is not None:
         priced = len(log.requests) - sum(map(len, report.unpriced.values()))
-        part = f" for the {priced:,} that can be priced" * (priced < len(log.requests))
+        part = f" for the {priced:,} that can be priced" if priced < len(log.requests) else ""
         lines.append(
             f"Paid {about}{show_dollars(report.usd)}{part}. "
             f"With no caching: {show_dollars(report.uncached_usd)}."
@@ -91,7 +92,7 @@ def _account(report: Report) -> list[str]:
         why = (
             lost.detail
             if lost.cause in ("rounding", "not_in_log")
-            else "no fix that was tried pays"
+            else "no fix was found that pays"
         )
         rows.append(
             (lost.tokens, f"{_named(lost)}, first at {report.log.unit} {lost.lines[0]}: {why}")
@@ -99,10 +100,11 @@ def _account(report: Report) -> list[str]:
     if more := report.other_losses[MOST_SHOWN:]:
         rows.append((sum(lost.tokens for lost in more), "smaller losses, which --json lists"))
     unread = f"{sum(tokens for tokens, _ in rows):,}"
-    title = f"{unread} tokens were not read"
+    title = f"Tokens that were not read, {unread} in all"
     if any(call.why_reads_unknown and not call.why_undiagnosed for call in report.log.requests):
-        title = f"{unread} tokens could not be read, even by a server with room for everything"
-    title += ", in the requests that were diagnosed" * (len(report.new_tokens) < len(report.usages))
+        title = f"Tokens that no server could have read, {unread} in all"
+    if len(report.new_tokens) < len(report.usages):
+        title += ", in the requests that were diagnosed"
     return [f"{title}:", *(f"  {tokens:{len(unread)},}  {what}" for tokens, what in rows if tokens)]
 
 
@@ -221,7 +223,7 @@ def _notes(report: Report) -> list[str]:
         notes.append(
             "Each fix is replayed alone, so savings do not add up, and one fault can hide another."
         )
-    return notes + [f"Prices: {SOURCE}, as of today."] * (report.usd is not None)
+    return notes if report.usd is None else [*notes, f"Prices: {SOURCE}, as of today."]
 
 
 def visible(text: str, space: str = "·") -> str:

@@ -10,8 +10,8 @@ from minitransformer.traffic.explain.fixes import Fault, Fix
 from minitransformer.traffic.explain.log import Request
 from minitransformer.traffic.explain.losses import FEW, Loss, Remedy, Traffic, tokens_in
 from minitransformer.traffic.explain.markers import Plan
+from minitransformer.traffic.explain.moves import mend_template
 from minitransformer.traffic.explain.replay import Sent, replayed
-from minitransformer.traffic.explain.templates import mend_template
 
 WORTHWHILE = 0.05  # of what the prompts cost that a fix affects. Other traffic plays no part
 ONE_MORE_STEP = 1.1  # a fix with one more thing to do must save so many times as much
@@ -48,7 +48,7 @@ class Mended:
         if number not in self.fault.peers:
             return self.fault.traffic.request(number)
         sent = _changed(self.fault.traffic, number, self.fix)
-        return markers.spelt(markers.planned(sent, self.plan).request)
+        return markers.written_into_json(markers.planned(sent, self.plan).request)
 
 
 def best_fix(fault: Fault) -> Mended | None:
@@ -84,41 +84,45 @@ def _best_on_a_sample(fault: Fault) -> tuple[Fix, Plan] | None:
     following = [number for number in fault.peers if number >= start][: 2 * SAMPLE]
     numbers = sorted({*following, *(number for pair in pairs for number in pair)})
     requests = [traffic.request(number) for number in numbers]
-    before = sum(map(_cost, requests, _usages(traffic.sent[number] for number in numbers)))
+    cost_before = sum(map(_cost, requests, _usages(traffic.sent[number] for number in numbers)))
     gaps = [traffic.request(later).time - traffic.request(earlier).time for earlier, later in pairs]
     example = traffic.request(losses[0].number)
     has_long_gaps = remedy == "lifetime" or max(gaps) > min(example.prompt.rules.lifetimes)
 
-    best, most = None, 0.0
+    best, best_saving = None, 0.0
     for fix in _FIXES[remedy](fault):
         changed = [_changed(traffic, number, fix) for number in numbers]
         for plan in markers.plans(example, changed, has_long_gaps):
             usages = _usages(markers.planned(sent, plan) for sent in changed)
-            steps = bool(fix.advice) + len(plan.advice(example.prompt))
-            saving = (before - sum(map(_cost, requests, usages))) / ONE_MORE_STEP**steps
+            things_to_do = bool(fix.advice) + len(plan.advice(example.prompt))
+            saving = (cost_before - sum(map(_cost, requests, usages))) / ONE_MORE_STEP**things_to_do
             # A fix gets no credit for mending some other fault.
             is_mended = 10 * regained(losses, dict(zip(numbers, usages, strict=True))) > tokens_in(
                 losses
             )
-            if saving > TIE * most and (is_mended or _only_drops(fault, fix, plan)):
-                best, most = (fix, plan), saving
+            if saving > TIE * best_saving and (is_mended or _only_drops(fault, fix, plan)):
+                best, best_saving = (fix, plan), saving
     return best
 
 
 def _if_it_pays(fault: Fault, fix: Fix, plan: Plan) -> Mended | None:
     traffic, losses = fault.traffic, fault.losses
     after = (markers.planned(_changed(traffic, number, fix), plan) for number in fault.peers)
-    usages, bills, saving, cost = {}, {}, 0.0, 0.0
+    usages, bills, saving, cost, affected = {}, {}, 0.0, 0.0, 0.0
     for number, (changed, usage) in zip(fault.peers, replayed(after), strict=True):
         request, paid = traffic.request(number), traffic.usages[number]
-        usage = _believed(traffic, number, changed, usage)
-        if usage != paid or changed.bill != request.bill:
+        usage, is_repriced = (
+            _believed(traffic, number, changed, usage),
+            changed.bill != request.bill,
+        )
+        if usage != paid or is_repriced:
             usages[number], bills[number] = usage, changed.bill
             # At the prices that it had: that another model is cheaper is no matter of caching.
             saving += _cost(request, paid) - _cost(request, usage)
-            cost += _cost(request, paid)
-    # A trifle must not take the credit for what its fix does to the markers.
-    affected = sum(in_plain_tokens(traffic.usages[number]) for number in usages)
+        # A moved line shifts a few tokens in every request. That alone does not count.
+        if is_repriced or abs(in_plain_tokens(usage) - in_plain_tokens(paid)) > FEW / 3:
+            cost, affected = cost + _cost(request, paid), affected + in_plain_tokens(paid)
+    # The saving must come from this fault's own tokens, and not just from moving the markers.
     is_its_own = regained(losses, usages) > WORTHWHILE * affected or _only_drops(fault, fix, plan)
     if saving <= WORTHWHILE * cost or not is_its_own:
         return None

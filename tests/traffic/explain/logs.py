@@ -85,6 +85,16 @@ def retrieving(n, ttl, corpus=200):
     )
 
 
+def tidied(messages):
+    """All but the last two come back with other spaces."""
+    older = [each | {"content": each["content"].replace(". ", ".\n")} for each in messages[:-2]]
+    return older + messages[-2:]
+
+
+def documents(n):
+    return "".join(f"<doc>\n{prose(f'{n} {each}', 5)}\n</doc>\n" for each in range(3))
+
+
 def stamped(n):
     return f"Time: 10:0{n}\n{RULES}"
 
@@ -141,6 +151,27 @@ BROKEN = {
             *turns(n)[:-1], user(f"{turns(n)[-1]['content']}Now: {n}"), system=RULES, **MARKER
         ),
         *(10, "changed_prefix", "messages[0].content", len(turns(0)[0]["content"])),
+    ),
+    "every earlier message tidied": (
+        lambda n: claude(*tidied(turns(n + 1)), system=RULES, **MARKER),
+        *(10, "changed_prefix", ..., ...),
+    ),
+    "a reminder that the next turn drops": (
+        lambda n: claude(
+            *turns(n)[:-1],
+            user(text(turns(n)[-1]["content"]), text("Remember.")),
+            system=RULES,
+            **MARKER,
+        ),
+        *(10, "changed_prefix", "messages[0].content[1].text", 0),
+    ),
+    "a conversation as one growing text": (
+        lambda n: claude(user(prose("talk", 40 * (n + 1))), system=[text(RULES, "5m")], **MARKER),
+        *(10, "no_marker", "messages[0].content", ...),
+    ),
+    "documents before the instructions": (
+        lambda n: asking(n, system=[text(f"{documents(n)}{RULES}", "5m")]),
+        *(10, "changed_prefix", "system[0].text", ...),
     ),
     "other tools each time": (
         lambda n: asking(n, tools=[TOOLS[0] | {"name": f"tool_{n}"}, TOOLS[1]]),

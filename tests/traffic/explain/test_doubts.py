@@ -122,6 +122,10 @@ DOUBTFUL = {
     "not the same as a count of 0": with_usage,
     "no count of cached tokens": lambda n: with_usage(n, "gpt-4o"),
     "most of its prompt is not in the log": lambda n: paid(n, claude(user(RULES)), 0, 9000),
+    "far fewer tokens than its text": lambda n: with_usage(n, prompt_tokens=0, cached_tokens=0),
+    "known for the model 'ft:gpt-4o:ours'": lambda n: with_usage(
+        n, "ft:gpt-4o:ours", cached_tokens=0
+    ),
     "used the cache with no marker": lambda n: paid(n, claude(user(RULES)), 0, 1000, 1300),
     "the provider holds a part": continuing,
     "missed on text that is not in the log": lambda n: paid(n, continuing(n), 1400, 5000),

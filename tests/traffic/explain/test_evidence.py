@@ -269,7 +269,7 @@ def test_a_miss_after_hours_on_openai_has_expired_and_is_promised_nothing():
     assert (report.findings, [each.cause for each in report.other_losses]) == ([], ["expired"])
 
 
-def test_two_agents_with_like_rules_are_a_matter_of_price():
+def test_two_agents_with_like_rules_are_not_taken_to_be_meant():
     def causes(count):
         systems = ([text(f"Agent {n % 2}. {RULES}", "5m")] for n in range(count))
         report = explained(*(asking(n, system=each) for n, each in enumerate(systems)))
@@ -277,5 +277,4 @@ def test_two_agents_with_like_rules_are_a_matter_of_price():
             [each.cause for each in losses] for losses in (report.findings, report.other_losses)
         ]
 
-    assert causes(8) == [["changed_prefix"], []]
-    assert causes(800) == [[], ["changed_prefix"]]
+    assert causes(8) == causes(800) == [["changed_prefix"], []]

@@ -22,6 +22,7 @@ from tests.traffic.explain.logs import (
     TOOLS,
     answers,
     asking,
+    documents,
     lines_of,
     prose,
     question,
@@ -84,6 +85,32 @@ def test_a_heavy_loss_is_a_finding_even_if_no_one_change_mends_it():
 def test_a_marker_below_the_minimum_is_a_finding_even_in_one_request():
     (finding,) = report_of(lambda n: asking(n, system=[text("Be brief", "5m")]), count=1).findings
     assert (finding.cause, finding.promises_a_saving) == ("below_minimum", False)
+
+
+def test_tags_move_with_the_text_that_they_enclose():
+    (finding,) = report_of(BROKEN["documents before the instructions"][0]).findings
+    fixed = next(iter(finding.requests_after_fix())).body
+    assert fixed["system"][0]["text"] == RULES
+    assert fixed["messages"][0]["content"][-1]["text"] == documents(0).strip()
+
+
+@pytest.mark.parametrize("users", [3, 30])
+def test_a_tenants_block_goes_after_the_text_that_all_share(users):
+    def body(n):
+        tenant, own = text(prose(f"tenant {n % 3}", 40), "5m"), text(prose(f"user {n}", 10))
+        return asking(n, system=[tenant, text(RULES, "5m"), own])
+
+    (finding,) = report_of(body, count=users).findings
+    assert next(iter(finding.requests_after_fix())).body["system"][0] == text(RULES, "5m")
+
+
+def test_a_miss_between_two_apis_is_not_called_rounding():
+    bodies = (
+        gpt("gpt-5", {"role": "system", "content": RULES}, question(0)),
+        {"model": "gpt-5", "instructions": RULES, "input": "Hi"},
+    )
+    (finding,) = report_of(bodies.__getitem__, count=2).findings
+    assert (finding.place.was, finding.place.now) == ("Chat Completions", "Responses")
 
 
 def test_a_marker_on_text_that_is_always_new():
