@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 
 SETTINGS_FILES = ["config.json", "generation_config.json"]
@@ -44,6 +45,16 @@ def checkpoint_folder(name: str | Path, files: list[str]) -> Path:
         return Path(
             huggingface_hub.snapshot_download(name, allow_patterns=files, tqdm_class=_DownloadBar)
         )
+    except GatedRepoError as error:
+        raise CheckpointError(
+            f"{name} is gated: accept its licence at https://huggingface.co/{name}, "
+            "then log in with `hf auth login` or set HF_TOKEN"
+        ) from error
+    except RepositoryNotFoundError as error:  # the hub answers the same for a private model
+        raise CheckpointError(
+            f"there is no such model or folder as {name}: check the spelling, "
+            "or if the model is private, log in with `hf auth login` or set HF_TOKEN"
+        ) from error
     except Exception as error:  # the hub's errors share no base class with its HTTP client's
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise CheckpointError(
