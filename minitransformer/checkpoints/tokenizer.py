@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -71,7 +72,29 @@ class Tokenizer:
 
     @cached_property
     def _chat_encoder(self) -> "_ChatEncoder":
-        return _ChatEncoder(self.backend)
+        template = self.chat_template
+        return _ChatEncoder(self.backend, _turn_tokens(self.backend, template) if template else [])
+
+
+def _turn_tokens(backend: tokenizers.Tokenizer, template: ChatTemplate) -> list[str]:
+    """The added tokens that the template writes around messages, such as <|User|>.
+
+    Some tokenizers do not mark these as special, so we look for them in a sample chat. Only tags
+    count, since a word or a run of spaces can be an added token too. So that a template can find
+    the thinking in a reply, tags such as <think> are left out.
+    """
+    sample = _sample_chat(template)
+    added = [token.content for token in backend.get_added_tokens_decoder().values()]
+    tags = [text for text in added if text in sample and re.fullmatch(r"\s*[<\[].+[>\]]\s*", text)]
+    return [tag for tag in tags if not re.search("think|thought", tag, re.IGNORECASE)]
+
+
+def _sample_chat(template: ChatTemplate) -> str:
+    """A chat with as many of the roles as the template accepts."""
+    for roles in (["system", "user", "assistant", "user"], ["user", "assistant", "user"], ["user"]):
+        with suppress(ValueError):
+            return template.render([{"role": role, "content": "Hello"} for role in roles])
+    return ""
 
 
 class _ChatEncoder:
@@ -82,14 +105,15 @@ class _ChatEncoder:
     knows the aliases, and takes the real names for plain text, then encodes it all in one piece.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, turn_tokens: list[str]) -> None:
         self.mark = uuid.uuid4().hex
         self.backend = tokenizers.Tokenizer.from_str(backend.to_str())
         self.backend.encode_special_tokens = True
         self.alias_of: dict[str, str] = {}
         self.real_id_of: dict[int | None, int] = {}
         for token_id, token in backend.get_added_tokens_decoder().items():
-            if token.special:
+            if token.special or token.content in turn_tokens:
+                self.backend.add_special_tokens([token])  # only these can be taken for plain text
                 alias = self.alias_of[token.content] = uuid.uuid4().hex
                 flags = {flag: getattr(token, flag) for flag in ("lstrip", "rstrip", "normalized")}
                 self.backend.add_tokens([tokenizers.AddedToken(alias, **flags)])
