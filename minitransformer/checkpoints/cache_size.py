@@ -4,38 +4,35 @@ full       keeps a key and a value for every token, in each key/value head
 windowed   the same, for the latest so many tokens only
 latent     keeps one short vector for every token, from which all heads' KV is worked out
 recurrent  keeps one state of a fixed size, however many tokens went into it
+hybrid     is full and recurrent at once
+shared     reads an earlier layer's KV, and keeps nothing
+
+A setting can mean different things to different models, so we go by the file's `model_type`, and
+refuse one that is not in cache_types.py.
 """
 
 import os
-import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minitransformer.checkpoints.files import CheckpointError, checkpoint_folder, read_json
-from minitransformer.checkpoints.settings import (
-    FULL,
-    WINDOWED,
-    Settings,
-    layer_types,
-    num_layers,
-    size,
-    with_defaults,
+from minitransformer.checkpoints.cache_layouts import (
+    CHUNKED,
+    HYBRID,
+    INDEXED,
+    MLP,
+    RECURRENT,
+    SHARED,
 )
+from minitransformer.checkpoints.cache_spellings import changes_by_layer
+from minitransformer.checkpoints.cache_types import MODEL_TYPES, ModelType
+from minitransformer.checkpoints.files import CheckpointError, checkpoint_folder, read_json
+from minitransformer.checkpoints.settings import FULL, WINDOWED, Settings, size, with_defaults
 from minitransformer.model.config import vector_bytes
 from minitransformer.model.shapes import SHAPES
 
-_OLDER_NAMES = {
-    **{"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_embd": "hidden_size"},
-    **{"n_positions": "max_position_embeddings", "num_kv_heads": "num_key_value_heads"},
-    "kv_channels": "head_dim",
-}
-# Signs of layers that are not described here. To ignore one would give a wrong figure.
-_NOT_KNOWN = re.compile(
-    "full_attn_idx|conv_L|"
-    "mamba|ssm_|hybrid|block_types|layers_block|attn_layer|attn_type|kv_shared|cross_attention|"
-    "index_head|global_head|linear_attn|is_encoder_decoder|block_configs|attention_layers|attn_config"
-)
+STATE_BYTES_PER_NUMBER = 4  # a state is added to at every token, so it stays float32
+_WINDOW_SETTINGS = {WINDOWED: "sliding_window", CHUNKED: "attention_chunk_size"}
 
 
 @dataclass(frozen=True)
@@ -82,57 +79,60 @@ def cache_size(name: str | Path, kv_dtype: str) -> CacheSize:
 
 
 def cache_size_from(settings: Settings, kv_dtype: str) -> CacheSize:
-    if isinstance(settings.get("text_config"), dict):  # the language model in one that also sees
-        settings = settings["text_config"]
-    settings = with_defaults({_OLDER_NAMES.get(name, name): settings[name] for name in settings})
-    types = Counter(_layer_types(settings))
-    layers = Counter({_layer(settings, each, kv_dtype): count for each, count in types.items()})
+    settings = _language_model(settings)
+    model = MODEL_TYPES[settings["model_type"]]
+    settings = model.spelling(with_defaults(model.defaults | settings))
+    changes = changes_by_layer(settings)
+    layers = Counter(
+        _layer(model, settings | changes.get(number, {}), layer_type, kv_dtype)
+        for number, layer_type in enumerate(model.layout(settings))
+        if layer_type != MLP
+    )
+    if not any(layer.token_bytes or layer.state_bytes for layer in layers):
+        raise CheckpointError("config.json has no layer that keeps a cache")
     has_a_limit = settings.get("max_position_embeddings") is not None
     return CacheSize(layers, size(settings, "max_position_embeddings") if has_a_limit else None)
 
 
-def _layer_types(settings: Settings) -> list[str]:
-    count, model_type = num_layers(settings), settings.get("model_type")
-    if model_type in ("mamba", "falcon_mamba", "mamba2"):
-        return ["mamba"] * count
-    if strange := [name for name, value in settings.items() if value and _NOT_KNOWN.search(name)]:
-        raise CheckpointError(f"config.json sets {strange[0]}, so it has layers of an unknown type")
-    is_listed = settings.get("layer_types") is not None
-    is_linear = "linear_num_value_heads" in settings
-    if not is_listed and (is_linear or settings.get("attention_chunk_size")):
-        other = "linear_attention" if is_linear else "chunked_attention"
-        every = size({"full_attention_interval": 4} | settings, "full_attention_interval")
-        return [other if (layer + 1) % every else FULL for layer in range(count)]
-    return layer_types(settings, count)
+def _language_model(settings: Settings) -> Settings:
+    """The settings of the part that writes text, which must be of a type that we know."""
+    text = settings.get("text_config")  # in a model that also sees or hears
+    text = text if isinstance(text, dict) else settings
+    for encoder_setting in ("is_encoder_decoder", "add_cross_attention"):
+        if settings.get(encoder_setting) or text.get(encoder_setting):
+            raise CheckpointError(f"config.json sets {encoder_setting}, so its cache is not known")
+    name = text.get("model_type", settings.get("model_type"))
+    if not isinstance(name, str):
+        raise CheckpointError("config.json lacks 'model_type', which says how to read it")
+    for known in (name, f"{name}_text"):  # older files have no separate type for the text part
+        if known in MODEL_TYPES:
+            return text | {"model_type": known}
+    raise CheckpointError(
+        f"the cache of model type {name[:40]!r} is not known, so any figure would be a guess"
+    )
 
 
-def _layer(settings: Settings, layer_type: str, kv_dtype: str) -> Layer:
-    if layer_type == "linear_attention":  # a state is added to at every token, so it stays float32
-        heads, keys, values = (
-            size(settings, f"linear_{name}")
-            for name in ("num_value_heads", "key_head_dim", "value_head_dim")
-        )
-        return Layer("recurrent", state_bytes=4 * heads * keys * values)
-    if layer_type == "mamba" and "state_size" in settings:
-        width = size({"expand": 2} | settings, "expand") * size(settings, "hidden_size")
-        return Layer("recurrent", state_bytes=4 * width * size(settings, "state_size"))
-    limits = {WINDOWED: "sliding_window", "chunked_attention": "attention_chunk_size"}
-    if layer_type not in (FULL, *limits):
+def _layer(model: ModelType, settings: Settings, layer_type: str, kv_dtype: str) -> Layer:
+    if layer_type in (FULL, INDEXED, WINDOWED, CHUNKED):
+        return _attention_layer(model, settings, layer_type, kv_dtype)
+    if layer_type == SHARED:
+        return Layer("shared")
+    if layer_type not in (RECURRENT, HYBRID) or model.state is None:
         raise CheckpointError(f"config.json has layers of an unknown type, {layer_type[:40]!r}")
-    window = size(settings, limits[layer_type]) if layer_type in limits else None
-    if settings.get("kv_lora_rank"):
-        numbers = size(settings, "kv_lora_rank") + size(settings, "qk_rope_head_dim", minimum=0)
-        return Layer("latent", vector_bytes(numbers, kv_dtype), window)
-    heads = size(settings, "num_attention_heads")
-    width = (
-        size(settings, "head_dim")
-        if settings.get("head_dim")
-        else size(settings, "hidden_size") // heads
-    )
-    if settings.get("multi_query") and not settings.get("new_decoder_architecture"):
-        heads = 1
-    elif settings.get("num_key_value_heads"):
-        heads = size(settings, "num_key_value_heads")
-    return Layer(
-        "windowed" if window else "full", 2 * heads * vector_bytes(width, kv_dtype), window
-    )
+    state_bytes = STATE_BYTES_PER_NUMBER * model.state(settings)
+    if layer_type == RECURRENT:
+        return Layer("recurrent", state_bytes=state_bytes)
+    full = _attention_layer(model, settings, FULL, kv_dtype)
+    return replace(full, kind="hybrid", state_bytes=state_bytes)
+
+
+def _attention_layer(model: ModelType, settings: Settings, layer_type: str, kv_dtype: str) -> Layer:
+    vectors = model.attention(settings)
+    token_bytes = vectors.heads * sum(vector_bytes(width, kv_dtype) for width in vectors.widths)
+    if layer_type == INDEXED:
+        token_bytes += vector_bytes(size(settings, "index_head_dim"), kv_dtype)
+    has_a_window = layer_type in _WINDOW_SETTINGS
+    window = size(settings, _WINDOW_SETTINGS[layer_type]) if has_a_window else None
+    if vectors.is_latent:
+        return Layer("latent", token_bytes, window)
+    return Layer("windowed" if window else "full", token_bytes, window)
