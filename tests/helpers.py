@@ -16,6 +16,7 @@ from minitransformer.bench.plans import Plan
 from minitransformer.course.notebook import Clock as Clock
 from minitransformer.kernels.tuning import ACCELERATOR
 from minitransformer.model.config import LayerKind
+from minitransformer.model.kinds import ConvolutionKind, DeltaKind, GatedKind, Gemma4Kind
 
 TOLERANCE = 1e-4
 TOKEN_BYTES = mt.Config().kv_bytes_per_token
@@ -31,6 +32,20 @@ FAMILIES = {
             LayerKind(rope_base=1e4, rope_speeds=(1,) * 4 + (0.25,) * 4, query_scale=0.8),
         ),
     },
+}
+ROPE = {"rope_base": 100.0}
+DELTA = DeltaKind(kernel=4, key_heads=2, value_heads=4, key_width=12, value_width=10)
+WINDOWED = {"head_width": 16, "num_kv_heads": 2, "mlp_width": 96, "window": 37, **ROPE}
+FULL = {"head_width": 24, "num_kv_heads": 1, "mlp_width": 80, "values_from_keys": True, **ROPE}
+NEWER_KINDS = {
+    "lfm2": (ConvolutionKind(kernel=3), LayerKind(**ROPE), ConvolutionKind(kernel=3)),
+    "qwen3_5": (DELTA, GatedKind(rope_width=8, **ROPE), DELTA),
+    "gemma4": (Gemma4Kind(**WINDOWED), Gemma4Kind(**FULL), Gemma4Kind(**WINDOWED, reads=0)),
+}
+NEWER_FAMILIES = {
+    name: {"family": name, "num_layers": 3, "qk_norm": True, "layer_kinds": kinds}
+    | ({"layer_input_width": 6, "logit_cap": 3.0} if name == "gemma4" else {})
+    for name, kinds in NEWER_KINDS.items()
 }
 # The accelerators' path, at sizes that a small model's context goes past.
 SMALL_ACCELERATOR = replace(
@@ -60,7 +75,7 @@ SMALL_PLAN = Plan(
 
 def small_model(family="llama", seed=0, **changes):
     """Norms and biases are random too: at their initial 1 and 0, leaving one out would not show."""
-    config = mt.Config(**{"context_length": 1024, **FAMILIES[family], **changes})
+    config = mt.Config(**{"context_length": 1024, **(FAMILIES | NEWER_FAMILIES)[family], **changes})
     random = np.random.default_rng(seed)
 
     def draw(weight):

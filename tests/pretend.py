@@ -15,7 +15,7 @@ from minitransformer.store.pages import Pages
 from minitransformer.store.radix import RadixIndex
 
 PAGE, CHUNK, CAPACITY = 4, 20, 64
-LAYOUT = SimpleNamespace(token_bytes=1)
+LAYOUT = SimpleNamespace(token_bytes=1, state_bytes=0)
 
 
 class Pool:

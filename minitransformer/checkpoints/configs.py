@@ -7,6 +7,7 @@ give fluent, wrong output. A setting that is left out takes the default that tra
 from dataclasses import replace
 from pathlib import Path
 
+from minitransformer.checkpoints import families
 from minitransformer.checkpoints.files import (
     SETTINGS_FILES,
     CheckpointError,
@@ -29,7 +30,8 @@ from minitransformer.checkpoints.settings import (
 )
 from minitransformer.model.config import Config, LayerKind
 
-_MODEL_TYPES = ("gpt2", *DEFAULTS)
+_MULTIMODAL = ("gemma3", "gemma4", "qwen3_5")  # of these we load the text model
+_MODEL_TYPES = ("gpt2", *DEFAULTS, *_MULTIMODAL)
 
 
 def load_config(name: str | Path, dtype: str) -> Config:
@@ -39,17 +41,31 @@ def load_config(name: str | Path, dtype: str) -> Config:
 def parse_config(settings: Settings, dtype: str) -> Config:
     model_type = settings.get("model_type")
     if model_type not in _MODEL_TYPES:
+        what = "is a mixture of experts, which is" if "moe" in str(model_type) else "is"
         raise CheckpointError(
-            f"model_type {model_type!r} is not supported; these are: {', '.join(_MODEL_TYPES)}"
+            f"model_type {model_type!r} {what} not supported; these are: {', '.join(_MODEL_TYPES)}"
         )
     require(settings, "quantization_config", None)
     require(settings, "auto_map", None)  # the checkpoint brings model code of its own
     require(settings, "is_causal", True)
     for flag in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
         require(settings, flag, True, False)
+    if model_type in _MULTIMODAL:
+        return parse_config(_text_settings(settings), dtype)
     if model_type == "gpt2":
         return _gpt2_config(settings, dtype)
     return _llama_family_config(with_defaults(settings), dtype)
+
+
+def _text_settings(settings: Settings) -> Settings:
+    if not isinstance(text := settings.get("text_config"), dict):
+        raise CheckpointError("config.json lacks text_config")
+    require(
+        text, "model_type", model_type := f"{settings['model_type']}_text", within="text_config."
+    )
+    # As in transformers, it is the whole model that says whether its embeddings are tied.
+    tied = {name: settings[name] for name in settings.keys() & {"tie_word_embeddings"}}
+    return text | tied | {"model_type": model_type, "architectures": None}
 
 
 def _gpt2_config(settings: Settings, dtype: str) -> Config:
@@ -81,7 +97,8 @@ def _gpt2_config(settings: Settings, dtype: str) -> Config:
 def _llama_family_config(settings: Settings, dtype: str) -> Config:
     model_type = settings["model_type"]
     width, num_heads = size(settings, "hidden_size"), size(settings, "num_attention_heads")
-    require(settings, "architectures", [f"{model_type.split('_')[0].capitalize()}ForCausalLM"])
+    name = "SmolLM3" if model_type == "smollm3" else model_type.removesuffix("_text").capitalize()
+    require(settings, "architectures", [f"{name}ForCausalLM"])
     if is_gemma := model_type == "gemma3_text":
         require(settings, "hidden_activation", "gelu_pytorch_tanh")
         require(settings, "use_bidirectional_attention", False)
@@ -90,7 +107,7 @@ def _llama_family_config(settings: Settings, dtype: str) -> Config:
     else:
         require(settings, "hidden_act", "silu", "swish")
     require(settings, "rope_interleaved", False)
-    attention_bias = model_type not in ("qwen2", "mistral") and settings.get(
+    attention_bias = model_type not in ("qwen2", "mistral", "lfm2") and settings.get(
         "attention_bias", False
     )
     rope = rope_settings(settings, is_windowed=False)
@@ -108,18 +125,20 @@ def _llama_family_config(settings: Settings, dtype: str) -> Config:
         norm_epsilon=settings.get("rms_norm_eps", 1e-6),
         qkv_bias=model_type == "qwen2" or attention_bias,
         output_bias=attention_bias,
-        mlp_bias=model_type == "llama" and settings.get("mlp_bias", False),
+        mlp_bias=model_type in ("llama", "smollm3") and settings.get("mlp_bias", False),
         qk_norm=model_type in ("qwen3", "gemma3_text"),
         tied_embeddings=settings.get("tie_word_embeddings", False),
         dtype=dtype,
     )
+    if config.head_width > config.width * 64:
+        raise CheckpointError(f"config.json's head_dim, {config.head_width:,}, is absurd")
+    if model_type in families.BY_MODEL_TYPE:
+        return families.BY_MODEL_TYPE[model_type](settings, config)
     kinds = _layer_kinds(settings, config)
     return config if set(kinds) == {config.kind_of(0)} else replace(config, layer_kinds=kinds)
 
 
 def _layer_kinds(settings: Settings, config: Config) -> tuple[LayerKind, ...]:
-    if config.head_width > config.width * 64:
-        raise CheckpointError(f"config.json's head_dim, {config.head_width:,}, is absurd")
     if settings["model_type"] == "llama":
         require(settings, "sliding_window")
     if settings["model_type"] == "mistral":  # transformers would ignore them

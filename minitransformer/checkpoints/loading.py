@@ -20,6 +20,7 @@ from minitransformer.checkpoints.files import (
     read_json,
     read_text,
 )
+from minitransformer.checkpoints.outliers import shrink_key_biases
 from minitransformer.checkpoints.tiny import tiny_model, tiny_tokenizer
 from minitransformer.checkpoints.tokenizer import Tokenizer
 from minitransformer.checkpoints.weights import load_weights
@@ -51,7 +52,10 @@ def load(
     )
     if name == "tiny":
         return tiny_model(config) if mesh is None else shard(tiny_model(config), mesh)
-    return load_weights(checkpoint_folder(name, WEIGHT_FILES), config, mesh)
+    model = load_weights(checkpoint_folder(name, WEIGHT_FILES), config, mesh)
+    if kv_dtype == "int8":
+        shrink_key_biases(model)
+    return model
 
 
 def load_tokenizer(name: str | Path = DEFAULT_MODEL) -> Tokenizer:

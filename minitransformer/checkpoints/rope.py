@@ -17,6 +17,7 @@ _ORIGINAL = "original_max_position_embeddings"
 _KNOWN = {
     "default": (),
     "linear": ("factor",),
+    "proportional": ("factor", "partial_rotary_factor"),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
     "yarn": (
         *("factor", "attention_factor", "beta_fast", "beta_slow", "truncate"),
@@ -25,15 +26,18 @@ _KNOWN = {
 }
 
 
-def rope_settings(settings: Settings, is_windowed: bool) -> Settings:
+def rope_settings(settings: Settings, is_windowed: bool = False) -> Settings:
     """transformers 4 saves them at the top level and in `rope_scaling`; 5 in `rope_parameters`."""
-    require(settings, "partial_rotary_factor", 1)
     parameters, scaling = (_object(settings, name) for name in ("rope_parameters", "rope_scaling"))
     base = settings.get("rope_theta", 10_000.0)
     if settings["model_type"] == "gemma3_text":  # its windowed layers have a RoPE of their own
         parameters = _object(parameters, WINDOWED if is_windowed else FULL)
         base, scaling = (settings["rope_local_base_freq"], {}) if is_windowed else (base, scaling)
-    rope = {"rope_theta": base, **parameters, **scaling}
+    if settings["model_type"] == "gemma4_text":
+        require(settings, "rope_scaling")
+        parameters = _object(parameters, WINDOWED if is_windowed else FULL) or {"rope_theta": None}
+    part = {"partial_rotary_factor": settings.get("partial_rotary_factor")}
+    rope = {"rope_theta": base, **part, **parameters, **scaling}
     kind = (
         scaling.get("rope_type") or scaling.get("type") or rope.get("rope_type") or rope.get("type")
     )
@@ -44,15 +48,18 @@ def rope_settings(settings: Settings, is_windowed: bool) -> Settings:
             "grows. Keys that were cached earlier would then be wrong, so it is not implemented"
         )
     require({"rope_type": kind}, "rope_type", *_KNOWN, within=within)
-    for name in rope.keys() - {"rope_theta", "rope_type", "type", *_KNOWN[kind]}:
+    known = {"rope_theta", "rope_type", "type", *_KNOWN[kind]}
+    if settings["model_type"] == "qwen3_5_text":  # mRoPE is plain RoPE, if there are no pictures
+        known |= {"partial_rotary_factor", "mrope_section", "mrope_interleaved"}
+    for name in rope.keys() - known:
         harmless = [1] if name == "partial_rotary_factor" else []
-        require(rope, name, *harmless, within=within)
+        require(rope, name, *harmless, within=within if name in parameters | scaling else "")
     original = settings.get(_ORIGINAL) or rope.get(_ORIGINAL) or settings["max_position_embeddings"]
     if kind == "yarn" and "factor" in rope and rope["factor"] is None:
         rope["factor"] = number(settings, "max_position_embeddings") / number(
             {_ORIGINAL: original}, _ORIGINAL
         )
-    if kind != "default" and rope.get("factor") is None:
+    if kind not in ("default", "proportional") and rope.get("factor") is None:
         raise CheckpointError(f"config.json lacks {within}factor")
     return rope | {"rope_type": kind, _ORIGINAL: original}
 
@@ -61,6 +68,12 @@ def rope_kind(rope: Settings, head_width: int) -> LayerKind:
     base, kind = number(rope, "rope_theta"), rope["rope_type"]
     if kind == "default":
         return LayerKind(rope_base=base)
+    if kind == "proportional":  # Gemma 4's: only the fastest pairs turn at all
+        turning = int(number(rope, "partial_rotary_factor", 1) * head_width // 2)
+        speed = 1 / number(rope, "factor", 1)
+        return LayerKind(
+            rope_base=base, rope_speeds=tuple(speed * (n < turning) for n in range(head_width // 2))
+        )
     factor, pairs, query_scale = number(rope, "factor"), np.arange(head_width // 2), 1.0
     turns = number(rope, _ORIGINAL) / (2 * math.pi) / base ** (2 * pairs / head_width)
     if kind == "linear":

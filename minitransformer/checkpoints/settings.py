@@ -27,6 +27,32 @@ DEFAULTS: dict[str, Settings] = {
         **{"rope_theta": 1e6, "rope_local_base_freq": 10_000.0, "query_pre_attn_scalar": 256},
         "sliding_window": 4096,
     },
+    "lfm2": {
+        **{"max_position_embeddings": 128_000, "num_key_value_heads": 8, "rope_theta": 1e6},
+        **{"intermediate_size": 12_288, "norm_eps": 1e-5, "tie_word_embeddings": True},
+        **{"conv_L_cache": 3, "conv_bias": False, "block_multiple_of": 256},
+        **{"block_ffn_dim_multiplier": 1.0, "block_auto_adjust_ff_dim": True},
+    },
+    "qwen3_5_text": {
+        **{"max_position_embeddings": 32_768, "num_key_value_heads": 4, "head_dim": 256},
+        **{"full_attention_interval": 4, "partial_rotary_factor": 0.25},
+        **{"linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    },
+    "gemma4_text": {
+        **{"max_position_embeddings": 131_072, "vocab_size": 262_144, "tie_word_embeddings": True},
+        **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
+        **{"global_head_dim": 512, "sliding_window": 512, "num_kv_shared_layers": 0},
+        "hidden_size_per_layer_input": 256,
+        "rope_parameters": {
+            WINDOWED: {"rope_theta": 10_000.0},
+            FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        },
+    },
+    "smollm3": {
+        **{"max_position_embeddings": 32_768, "num_key_value_heads": 4, "rope_theta": 2e6},
+        **{"no_rope_layer_interval": 4, "tie_word_embeddings": True},
+    },
 }
 # Where `layer_types` does not say: one layer in so many is full, and the others have the window.
 _FULL_EVERY = {"gemma3_text": 6, "gemma2": 2, "gpt_oss": 2, "cohere2": 4}

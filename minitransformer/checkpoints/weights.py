@@ -58,8 +58,50 @@ _THEIR_WORDS["gemma"] = _THEIR_WORDS["llama"] | {
     "mlp_norm": "pre_feedforward_layernorm",
     "down_norm": "post_feedforward_layernorm",
 }
+_THEIR_WORDS["gemma4"] = _THEIR_WORDS["gemma"] | {
+    "input_layer": "",
+    "table": "embed_tokens_per_layer.weight",
+    "projection": "per_layer_model_projection",
+    "projection_norm": "per_layer_projection_norm",
+    "input_gate": "per_layer_input_gate",
+    "input_projection": "per_layer_projection",
+    "input_norm": "post_per_layer_input_norm",
+    "scale": "layer_scalar",
+}
+_THEIR_WORDS["lfm2"] = _THEIR_WORDS["llama"] | {
+    "attention_norm": "operator_norm",
+    "query_norm": "self_attn.q_layernorm",
+    "key_norm": "self_attn.k_layernorm",
+    "output": "self_attn.out_proj",
+    "into_state": "conv.in_proj",
+    "convolution": "conv.conv",
+    "out_of_state": "conv.out_proj",
+    "mlp_norm": "ffn_norm",
+    "mlp": "feed_forward",
+    "gate": "w1",
+    "up": "w3",
+    "down": "w2",
+    "final_norm": "embedding_norm",
+}
+_THEIR_WORDS["qwen3_5"] = _THEIR_WORDS["llama"] | {
+    "output_gate": "self_attn.gate",  # which `_unpack_qwen3_5` makes
+    "into_state": "linear_attn.in_proj_qkv",
+    "convolution": "linear_attn.conv1d",
+    "strength": "linear_attn.in_proj_b",
+    "duration": "linear_attn.in_proj_a",
+    "duration_bias": "linear_attn.dt_bias",
+    "log_fade_rate": "linear_attn.A_log",
+    "state_gate": "linear_attn.in_proj_z",
+    "state_norm": "linear_attn.norm",
+    "out_of_state": "linear_attn.out_proj",
+}
 # Older checkpoints also saved the causal mask and RoPE's frequencies, which we compute.
 _NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+# A multimodal checkpoint also sees or hears. `mtp` guesses further tokens, for speculation.
+_NOT_THE_TEXT_MODEL = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+)
+_WITHIN = re.compile(r"^(model\.|language_model\.|transformer\.)+")
 
 
 def load_weights(folder: Path, config: Config, mesh: Mesh | None = None) -> Transformer:
@@ -69,6 +111,11 @@ def load_weights(folder: Path, config: Config, mesh: Mesh | None = None) -> Tran
     tensors = _read_tensors(folder)
     if config.family == "gpt2":
         tensors = _unpack_gpt2(tensors)
+    if config.family == "qwen3_5":
+        tensors = _unpack_qwen3_5(tensors, config)
+    for layer in (n for n, kind in enumerate(config.layer_kinds) if kind.reads is not None):
+        for name in ("k_proj", "v_proj", "k_norm"):  # published files have them, unused
+            tensors.pop(f"layers.{layer}.self_attn.{name}.weight", None)
     if config.tied_embeddings and "lm_head.weight" in tensors:
         if np.array_equal(tensors["lm_head.weight"], tensors.get(words["token_embedding"], [])):
             del tensors["lm_head.weight"]
@@ -83,14 +130,16 @@ def load_weights(folder: Path, config: Config, mesh: Mesh | None = None) -> Tran
         if name not in tensors:
             raise CheckpointError(f"{folder} lacks the tensor {name}")
         tensor = tensors.pop(name)
+        if "convolution" in path and tensor.ndim == 3 and tensor.shape[1] == 1:
+            tensor = tensor[:, 0]
         if tensor.shape != parameter.shape:
             raise CheckpointError(
                 f"{name} has shape {tensor.shape}, but config.json implies {parameter.shape}"
             )
-        if config.family == "gemma" and "norm" in name:  # it saves a norm's weight less 1
-            tensor = tensor.astype(np.float32) + 1
+        if config.family in ("gemma", "qwen3_5") and "norm" in name and "state_norm" not in path:
+            tensor = tensor.astype(np.float32) + 1  # they save a norm's weight less 1
         place = None if mesh is None else placement(path, tensor.shape, mesh)
-        parameter.set_value(jax.device_put(tensor.astype(config.dtype, copy=False), place))
+        parameter.set_value(jax.device_put(tensor.astype(parameter.dtype, copy=False), place))
     if tensors:
         raise CheckpointError(
             f"{folder} has a tensor that its config has no use for: {min(tensors)}"
@@ -105,7 +154,7 @@ def named_parameters(model: Transformer) -> dict[str, nnx.Param]:
 
 def their_name(path: Sequence[object], config: Config) -> str:
     words = _THEIR_WORDS[config.family]
-    return ".".join(words.get(str(part), str(part)) for part in path)
+    return ".".join(filter(None, (words.get(str(part), str(part)) for part in path)))
 
 
 def _read_tensors(folder: Path) -> Tensors:
@@ -114,11 +163,11 @@ def _read_tensors(folder: Path) -> Tensors:
         try:
             with safe_open(path, framework="numpy") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if name.endswith(_NOT_WEIGHTS):
+                    if name.endswith(_NOT_WEIGHTS) or _NOT_THE_TEXT_MODEL.match(name):
                         continue
                     if (dtype := file.get_slice(name).get_dtype()) not in ("F32", "F16", "BF16"):
                         raise CheckpointError(f"{name} is stored as {dtype}: not implemented")
-                    tensors[re.sub(r"^(model|transformer)\.", "", name)] = file.get_tensor(name)
+                    tensors[_WITHIN.sub("", name)] = file.get_tensor(name)
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot read {path}: {error}") from error
     return tensors
@@ -148,4 +197,15 @@ def _unpack_gpt2(tensors: Tensors) -> Tensors:
                 unpacked[name.replace("c_attn", f"c_attn.{part}")] = third
         else:
             unpacked[name] = tensor
+    return unpacked
+
+
+def _unpack_qwen3_5(tensors: Tensors, config: Config) -> Tensors:
+    """Each head's queries are followed by its gate, in one matrix."""
+    unpacked = dict(tensors)
+    for name, tensor in tensors.items():
+        if ".q_proj." in name and len(tensor) == 2 * config.num_heads * config.head_width:
+            by_head = tensor.reshape(config.num_heads, 2, -1, *tensor.shape[1:])
+            halves = (by_head[:, n].reshape(-1, *tensor.shape[1:]) for n in (0, 1))
+            unpacked[name], unpacked[name.replace("q_proj", "gate")] = halves
     return unpacked

@@ -48,7 +48,8 @@ class EngineCore:
 
     def reserve(self, model: FlatModel, num_tokens: int) -> None:
         """See that the pool suits this model, and has room for a sequence of `num_tokens`."""
-        self.store.reserve(Layout(model.cache_shapes, model.placement(HEADS)), num_tokens)
+        layout = Layout(model.cache_shapes, model.placement(HEADS), model.state_shapes)
+        self.store.reserve(layout, num_tokens)
 
     def pin(self, tokens: list[int], scope: Scope) -> Match:
         """Keep the longest stored prefix of `tokens` from eviction and expiry."""

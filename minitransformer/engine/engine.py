@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from minitransformer import DEFAULT_MODEL
 from minitransformer.checkpoints.chat_template import Message
 from minitransformer.checkpoints.loading import load, load_tokenizer
+from minitransformer.checkpoints.openings import MOST_DROPPED, reply_opening
 from minitransformer.checkpoints.tokenizer import Tokenizer
 from minitransformer.engine.drawing import StoreDrawing
 from minitransformer.engine.fingerprint import fingerprint
@@ -203,6 +204,12 @@ class Engine:
             raise event
         return event
 
+    def _kept_in_a_chat(self, ids: list[int]) -> set[int]:
+        """Where the next turn will part from this prompt, if that is before its end."""
+        opening = reply_opening(self.tokenizer)
+        ends = range(max(len(ids) - MOST_DROPPED, len(opening)), len(ids)) if opening else ()
+        return {end for end in ends if ids[end - len(opening) : end] == opening}
+
     def _flat_model(self) -> FlatModel:
         check_type("model", self.model, Transformer)
         return FlatModel(self.model)
@@ -232,6 +239,7 @@ class Engine:
             end_tokens=self.tokenizer.end_tokens,
             capacity=self.capacity,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
+            save_at=self._kept_in_a_chat(ids) if model.state_bytes else set(),
         )
 
 

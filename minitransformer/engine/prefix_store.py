@@ -25,6 +25,7 @@ from minitransformer.model.checks import (
     checked_token_ids,
 )
 from minitransformer.model.flat import FlatModel
+from minitransformer.model.states import zeros_like
 from minitransformer.model.transformer import Tokens, Transformer
 from minitransformer.store.disk import Disk
 from minitransformer.store.disk_store import DiskStore
@@ -38,7 +39,7 @@ from minitransformer.store.radix import RadixIndex
 @dataclass(frozen=True)
 class StoreStats:
     tokens: int = 0  # held now
-    bytes: int = 0  # what those tokens take; at most max_bytes
+    bytes: int = 0  # what those tokens and the states take; at most max_bytes
     used_bytes: int = 0  # the pages that the store or a running request holds, each counted once
     allocated_bytes: int = 0  # the whole pool, free pages included
     hits: int = 0  # reads that found at least one token
@@ -50,6 +51,7 @@ class StoreStats:
     disk_bytes: int = 0  # in the files of `directory`
     disk_hits: int = 0  # reads that found more there than in memory
     disk_read_tokens: int = 0
+    states: int = 0  # of a hybrid model, in memory now
 
 
 class PrefixStore:
@@ -117,16 +119,18 @@ class PrefixStore:
         cache = cache if donate else jax.tree.map(jnp.copy, cache)
         ids, layers = ids[: cache.capacity], cache.layers
 
-        def read() -> int:
+        def read() -> PageTable:
             store = self._with_room(flat, cache, ids, scope, reused=len(ids))
             table = store.borrow(ids[: store.find(ids, scope)], scope)
             with _released(store, table):
                 slots = store.pages.slots(table, 0, table.length)
                 copy_slots(store.pool.layers, slots, layers, range(table.length))
-            return table.length
+            return table
 
-        length = self.thread.call(read)
-        return KVCache.of(layers, jnp.full_like(cache.length, np.int32(length)))
+        table = self.thread.call(read)
+        # The caller may donate the states, so they are copies.
+        states = jax.tree.map(jnp.copy, table.states or zeros_like(flat.state_shapes))
+        return KVCache.of(layers, jnp.full_like(cache.length, np.int32(table.length)), states)
 
     def write(
         self, model: Transformer, tokens: Tokens, cache: KVCache, *, namespace: str = ""
@@ -142,10 +146,16 @@ class PrefixStore:
                 f"cannot store {len(ids):,} tokens from a cache of length {int(cache.length):,} "
                 f"and capacity {cache.capacity:,}"
             )
+        if cache.states and len(ids) != int(cache.length):
+            raise ValueError(
+                f"this cache's states are after {int(cache.length):,} tokens, and cannot be cut "
+                f"back to {len(ids):,}: store all of its tokens"
+            )
+        states = jax.device_put(jax.tree.map(jnp.copy, cache.states), flat.placement())
 
         def write() -> None:
             store = self._with_room(flat, cache, ids, scope, reused=0)
-            with _released(store, table := PageTable()):
+            with _released(store, table := PageTable(length=len(ids), states=states)):
                 store.pages.grow(table, len(ids))
                 slots = store.pages.slots(table, 0, len(ids))
                 copy_slots(cache.layers, range(len(ids)), store.pool.layers, slots)
@@ -173,7 +183,8 @@ class PrefixStore:
         def count(store: PagedStore) -> StoreStats:
             return StoreStats(
                 tokens=store.index.num_tokens,
-                bytes=store.index.num_tokens * store.token_bytes,
+                bytes=store.index.num_tokens * store.token_bytes + store.saved.nbytes,
+                states=len(store.saved),
                 used_bytes=len(store.pages.holders) * store.pages.size * store.token_bytes,
                 allocated_bytes=store.pool.nbytes,
                 disk_bytes=self.disk.bytes if self.disk else 0,
@@ -223,6 +234,6 @@ def _key(model: Transformer, tokens: Tokens, namespace: str) -> tuple[FlatModel,
 def _check_cache(cache: KVCache, model: Transformer, flat: FlatModel) -> None:
     check_type("cache", cache, KVCache)
     check_cache(cache, model)
-    for buffer in (*cache.keys, *cache.values):
+    for buffer in jax.tree.leaves(cache.layers):
         if getattr(buffer, "committed", False) and buffer.devices() != flat.placement().device_set:
             raise ValueError("this cache is on other devices than the model")

@@ -82,6 +82,8 @@ class Request:
     # and `lifetimes`.
     on_admit: Callable[[int], None] | None = None
     lifetimes: Lifetimes = ()
+    # For a hybrid model: lengths at which to save its state, besides the usual ones.
+    save_at: set[int] = field(default_factory=set)
 
     # How far it has come.
     status: Status = "waiting"

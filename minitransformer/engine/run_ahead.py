@@ -5,7 +5,7 @@
 
 The step ahead takes its tokens straight from the device's memory. If the scheduler then asks for
 another batch, its result is thrown away. That does no harm, since it only wrote KV into slots that
-nobody reads yet.
+nobody reads yet. A request takes on new states only when their step's result is read.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class RunAheadRunner(ModelRunner):
         # Try only once the batch has held still for a step, so that little is thrown away.
         if is_expected and all(map(self._can_go_on, rows)):
             next_rows = [Row(row.request, row.end, 1) for row in rows]
-            self._ahead = self.start_decode(next_rows, on_device=started.tokens)
+            self._ahead = self.start_decode(next_rows, after=started)
         return self.fetch(rows, started)
 
     def wait_for_chunk(self, x: Array) -> None:

@@ -6,6 +6,7 @@ each step here has two halves: one *starts* the work, and the other *fetches* it
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from minitransformer.kernels.tiled import paged_attention
 from minitransformer.kernels.tuning import Tuning
 from minitransformer.model.block import Step
 from minitransformer.model.flat import FlatModel
+from minitransformer.model.states import States, zeros_like
 from minitransformer.store.paged_store import PagedStore
 from minitransformer.store.pool import NOWHERE
 
@@ -30,11 +32,13 @@ class Started(NamedTuple):
     logits: Float[Array, "rows V"]
     tokens: Int[Array, "rows"]
     logprobs: Float[Array, "rows"] | None
+    states: Sequence[States] = ()  # a hybrid model's, for each row
 
 
 class ModelRunner:
     def __init__(self, store: PagedStore, tuning: Tuning) -> None:
         self.store, self.tuning = store, tuning
+        self._empty_states = lru_cache(1)(zeros_like)
 
     def run(self, batch: Batch) -> list[Result]:
         """A result for each row."""
@@ -55,7 +59,8 @@ class ModelRunner:
     def prefill(self, row: Row) -> Result:
         model = row.request.model
         tokens, step = self.prefill_inputs(model, [row], row.count)
-        x = self.run_layers(model, tokens, step)
+        x, states = self.run_layers(model, tokens, step, self.states_of(model, [row], 1))
+        _take_on([row], states)
         if not row.is_last:
             self.wait_for_chunk(x)
             return None
@@ -69,17 +74,20 @@ class ModelRunner:
     def decode(self, rows: Sequence[Row]) -> list[Result]:
         return self.fetch(rows, self.start_decode(rows))
 
-    def start_decode(self, rows: Sequence[Row], on_device: Array | None = None) -> Started:
-        """The rows' tokens are taken from their requests, unless they are given `on_device`."""
+    def start_decode(self, rows: Sequence[Row], after: Started | None = None) -> Started:
+        """It goes on from the rows' requests, or from a step that has only been started."""
         model = rows[0].request.model
         tokens, step = self.decode_inputs(model, rows)
-        x = self.run_layers(model, tokens if on_device is None else on_device, step)
-        return self.start_sampling(rows, model.logits(x))
+        states = self.states_of(model, rows, len(tokens))
+        if after is not None:
+            tokens, states = after.tokens, after.states
+        x, states = self.run_layers(model, tokens, step, states)
+        return self.start_sampling(rows, model.logits(x))._replace(states=states)
 
     def run_layers(
-        self, model: FlatModel, tokens: Int[Array, "T"], step: Step
-    ) -> Float[Array, "T D"]:
-        return model.run(tokens, step, self.store.pool.layers, self.tuning, donate=True)
+        self, model: FlatModel, tokens: Int[Array, "T"], step: Step, states: Sequence[States]
+    ) -> tuple[Float[Array, "T D"], list[States]]:
+        return model.run(tokens, step, self.store.pool.layers, self.tuning, True, states)
 
     def start_sampling(self, rows: Sequence[Row], logits: Float[Array, "rows V"]) -> Started:
         requests = [row.request for row in rows]
@@ -93,6 +101,7 @@ class ModelRunner:
 
     def fetch(self, rows: Sequence[Row], started: Started) -> list[Result]:
         tokens, logprobs = jax.device_get((started.tokens, started.logprobs))
+        _take_on(rows, started.states)
 
         def result(number: int, row: Row) -> Result:
             if tokens[number] == NOT_FINITE:
@@ -121,7 +130,8 @@ class ModelRunner:
             own, length = row.request.table.pages, row.end
             pages.flat[: len(own)] = own
         attend = Partial(paged_attention, pages=pages, length=np.int32(length), tiling=tiling)
-        return self._padded(model, rows, size, attend)
+        tokens, step = self._padded(model, rows, size, attend)
+        return tokens, step._replace(count=np.int32(count) if model.state_bytes else None)
 
     def decode_inputs(
         self, model: FlatModel, rows: Sequence[Row], shape: BatchShape | None = None
@@ -131,6 +141,13 @@ class ModelRunner:
         shape, most_pages = shape or planned, self._most_pages(model)
         tables = batch_tables(shape, pieces, lengths, model.windows, most_pages, self.tuning)
         return self._padded(model, rows, shape.num_rows, Partial(batched_attention, tables=tables))
+
+    def states_of(self, model: FlatModel, rows: Sequence[Row], size: int) -> Sequence[States]:
+        """One for each of `size` sequences, if the model has states. Padding has the empty ones."""
+        if not model.state_bytes:
+            return ()
+        empty = self._empty_states(model.state_shapes)
+        return [row.request.table.states or empty for row in rows] + [empty] * (size - len(rows))
 
     def _padded(
         self, model: FlatModel, rows: Sequence[Row], size: int, attend: Partial
@@ -151,3 +168,8 @@ class ModelRunner:
         """The most that one sequence can have. Tables are padded to it, to keep one shape."""
         for_the_context = self.store.pages.needed_for(model.config.context_length)
         return min(for_the_context, self.store.pool.num_pages)
+
+
+def _take_on(rows: Sequence[Row], states: Sequence[States]) -> None:
+    for row, own in zip(rows, states, strict=False):
+        row.request.table.states = own

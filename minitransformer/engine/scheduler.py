@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from minitransformer.engine.request import Batch, Request, Result, Row, Sample
 from minitransformer.store.paged_store import PagedStore
 from minitransformer.store.pages import PageTable
+from minitransformer.store.saved_states import INTERVAL
 
 UNREAD_TOKENS = 16  # a stream that is this far ahead of its reader is taken to have none
 
@@ -48,7 +49,7 @@ class Scheduler:
         if not prefill_now:
             return Batch([Row(each, each.table.length, 1) for each in decoding], is_prefill=False)
         (request,) = prefilling
-        count = self.next_chunk(len(request.tokens) - request.table.length)
+        count = self.next_chunk(self._next_stop(request) - request.table.length)
         if any(each.is_streamed for each in decoding):  # their readers would notice a long pause
             count = min(count, self.chunk_beside_streams)
         return Batch([Row(request, request.table.length, count)], is_prefill=True)
@@ -61,7 +62,9 @@ class Scheduler:
                 request.table.length = 0  # its KV may be wrong, so none is offered to the store
                 self.finish(request, result)
                 continue
-            request.table.length = row.end
+            is_a_stop, request.table.length = row.end == self._next_save(request), row.end
+            if is_a_stop:
+                self._keep(request, row.end)
             if result is not None:
                 self._add_token(request, result)
 
@@ -109,6 +112,7 @@ class Scheduler:
                 most_reused = min(most_reused, request.options.max_reused)
                 if not self._make_room_to_admit(request, most_reused):  # it may now need more
                     return
+            request.save_at.add(min(stored, most_reused))  # where it parts from an earlier prompt
             request.table = store.borrow(tokens[:most_reused], scope)
         store.pages.grow(request.table, len(tokens))
         self.waiting.remove(request)
@@ -140,6 +144,20 @@ class Scheduler:
             else:
                 self.preempt(line.pop())
         return chosen
+
+    def _next_stop(self, request: Request) -> int:
+        return min(self._next_save(request) or len(request.tokens), len(request.tokens))
+
+    def _next_save(self, request: Request) -> int | None:
+        """A hybrid model's state can be saved only between two steps, so a chunk must end there."""
+        if not self.store.saved.state_bytes or request.scope is None:
+            return None
+        length, most = request.table.length, request.options.max_stored
+        places = [*request.save_at, request.prompt_length, (length // INTERVAL + 1) * INTERVAL]
+        places = [place if most is None else min(place, most) for place in places]
+        return min(
+            (n for n in map(self.store.index.whole_blocks, places) if n > length), default=None
+        )
 
     def _seats(self, requests: Sequence[Request]) -> int:
         return max([self.batch_size, *(request.batch_size for request in requests)])

@@ -30,10 +30,11 @@ def warm_up(core: EngineCore, model: FlatModel, capacity: int, batch_sizes: Sequ
         compiling = []
         for inputs, num_rows in steps:
             x, step = embed(model.ends, *inputs)
-            groups = tuning.layer_groups(len(model.blocks), len(x))
+            states, groups = runner.states_of(model, [], num_rows), model.groups(tuning, len(x))
             one_of_each_kind = {tuple(model.structures[group]): group for group in groups}
             for group in one_of_each_kind.values():
-                program = run_blocks_in_place.lower(model.blocks[group], x, step, caches[group])
+                held = caches[group], model.read_only(group, caches, states)
+                program = run_blocks_in_place.lower(model.blocks[group], x, step, *held)
                 compiling.append(threads.submit(program.compile))
             logits = model.logits(x, None if num_rows == len(x) else np.zeros(num_rows, np.int32))
             for options in WAYS_TO_SAMPLE:

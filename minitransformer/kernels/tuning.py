@@ -73,11 +73,11 @@ class Tuning:
     def padded_batch(self, count: int) -> int:
         return _padded(count, self.batch_sizes)
 
-    def layer_groups(self, num_layers: int, num_tokens: int) -> list[slice]:
-        """Groups of equal size, so that one program can serve them all."""
+    def layer_groups(self, end: int, num_tokens: int, start: int = 0) -> list[slice]:
+        """These layers in groups of equal size, so that one program can serve them all."""
         most = self.layers_per_program_for_one_token if num_tokens == 1 else self.layers_per_program
-        size = max(size for size in range(1, most + 1) if num_layers % size == 0)
-        return [slice(first, first + size) for first in range(0, num_layers, size)]
+        size = max(size for size in range(1, most + 1) if (end - start) % size == 0)
+        return [slice(first, first + size) for first in range(start, end, size)]
 
     def piece_widths(self, num_rows: int) -> tuple[int, ...]:
         """In a decode, the rows that share some pages are padded to one of these numbers."""

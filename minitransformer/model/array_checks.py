@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -70,20 +71,32 @@ def check_cache(cache: "KVCache", model: "Transformer") -> None:
                 f"this cache has {name} for {len(buffers)} layers, "
                 f"but the model needs {len(model.blocks)}"
             )
-    for layer, (block, own) in enumerate(zip(model.blocks, cache.layers, strict=True)):
-        shapes = block.cache_shapes(block.config, cache.capacity)
-        for name, buffer, needed in zip(own._fields, own, shapes, strict=True):
-            if (buffer.shape, buffer.dtype) != (needed.shape, needed.dtype):
-                raise ValueError(
-                    f"this cache's {name}[{layer}] is {buffer.dtype} of shape {buffer.shape}, "
-                    f"but the model needs {needed.dtype} of shape {needed.shape}"
-                )
-            if not isinstance(buffer, jax.core.Tracer | np.ndarray) and buffer.is_deleted():
-                raise ValueError(
-                    "this cache was consumed by donate=True: use the one that call returned"
-                )
+    if all(keys is None for keys in cache.keys):
+        raise ValueError("this cache has no keys")
+    for layer, block in enumerate(model.blocks):
+        kv = (
+            block.cache_shapes(block.config, cache.capacity)
+            if block.kind.keeps_kv
+            else (None, None)
+        )
+        _check_array(f"keys[{layer}]", cache.keys[layer], kv[0])
+        _check_array(f"values[{layer}]", cache.values[layer], kv[1])
+        arrays = jax.tree.leaves(cache.states[layer : layer + 1])
+        for array, shape in zip_longest(arrays, block.kind.state_shapes(block.config.width)):
+            _check_array(
+                f"states[{layer}]", array, shape and jax.ShapeDtypeStruct(shape, "float32")
+            )
     if not is_traced(cache.length):
         check_integer("a cache's length", np.asarray(cache.length).tolist(), minimum=0)
+
+
+def _check_array(name: str, array: Any, needed: Any) -> None:
+    found, wanted = (None if a is None else (a.dtype, a.shape) for a in (array, needed))
+    if found != wanted:
+        said = [f"{each[0]} of shape {each[1]}" if each else "None" for each in (found, wanted)]
+        raise ValueError(f"this cache's {name} is {said[0]}, but the model needs {said[1]}")
+    if found and not isinstance(array, jax.core.Tracer | np.ndarray) and array.is_deleted():
+        raise ValueError("this cache was consumed by donate=True: use the one that call returned")
 
 
 def checked_shorter_length(cache: "KVCache", length: Any) -> Int[Array, ""]:

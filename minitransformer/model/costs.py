@@ -9,6 +9,8 @@ from minitransformer.model.config import BYTES_PER_NUMBER, Config
 
 def layer_weights(config: Config) -> int:
     """The numbers in one layer's matrices. Each meets each token in one multiply and one add."""
+    if config.family not in ("llama", "gemma", "gpt2"):
+        raise ValueError(f"costs are counted only for layers like Llama's, not {config.family}'s")
     projections = 2 * (config.num_heads + config.num_kv_heads) * config.head_width  # Q, O; K, V
     feed_forward = (2 if config.family == "gpt2" else 3) * config.mlp_width
     return config.width * (projections + feed_forward)

@@ -1,21 +1,34 @@
 """Dropping tokens from a cache, so that a stream can run on past its capacity."""
 
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from minitransformer.kernels.packing import packed, unpacked
 from minitransformer.model.array_checks import check_cache, is_traced
 from minitransformer.model.block import LayerCache
 from minitransformer.model.cache import KVCache
 from minitransformer.model.checks import check_type
-from minitransformer.model.config import LayerKind
-from minitransformer.model.layers import rotate
+from minitransformer.model.flat import Flat
 from minitransformer.model.transformer import Transformer
+
+
+class Unmoved(NamedTuple):
+    """A narrow cache's keys as they were first written, which `evict` keeps beside the moved ones.
+
+    Each rotation has to be rounded again. If each began from the last, the errors would add up.
+    """
+
+    keys: tuple[Any, ...]
+    shifts: Int[Array, "slots"]  # how far each has moved since
+    length: Int[Array, ""]  # the keys from here on came later, and have not moved
+
+    def truncated(self, length: Int[Array, ""]) -> "Unmoved":
+        return self._replace(length=jnp.minimum(self.length, length))
 
 
 def evict(model: Transformer, cache: KVCache, *, keep: Any) -> KVCache:
@@ -32,22 +45,46 @@ def evict(model: Transformer, cache: KVCache, *, keep: Any) -> KVCache:
             "this model has learned positions. They are mixed into all of its keys and values, "
             "so a token cannot be moved to another: prefill the kept tokens afresh"
         )
+    if cache.states:
+        raise ValueError(
+            "this model has layers that keep a state. Every token is mixed into it, so none can "
+            "be taken out again: prefill the kept tokens afresh"
+        )
     slots = _checked_slots(keep, cache)
-    sources = np.concatenate([slots, np.arange(len(slots), cache.capacity)])  # one shape to compile
-    layers = [
-        _moved(own, sources.astype(np.int32), block.kind)
-        for block, own in zip(model.blocks, cache.layers, strict=True)
-    ]
-    return KVCache.of(layers, jnp.full_like(cache.length, np.int32(len(slots))))
+    # All the slots are moved, so that there is one shape to compile.
+    sources = np.concatenate([slots, np.arange(len(slots), cache.capacity)]).astype(np.int32)
+    length = jnp.full_like(cache.length, np.int32(len(slots)))
+    before = cache.unmoved or Unmoved(cache.keys, np.zeros_like(sources), np.int32(0))
+    had_moved = sources < int(before.length)
+    shifts = np.where(had_moved, np.asarray(before.shifts)[sources], 0)
+    shifts = (shifts + np.arange(len(sources)) - sources).astype(np.int32)
+    layers, originals = zip(
+        *(
+            _moved(own, first, had_moved, sources, shifts, Flat.of(block)) if own else (None, None)
+            for block, own, first in zip(model.blocks, cache.layers, before.keys, strict=True)
+        ),
+        strict=True,
+    )
+    is_narrow = (model.config.kv_dtype or model.config.dtype) != "float32"
+    unmoved = Unmoved(originals, jnp.asarray(shifts), length + 0) if is_narrow else None
+    return replace(KVCache.of(layers, length), unmoved=unmoved)
 
 
-@partial(jax.jit, static_argnames="kind")
-def _moved(cache: LayerCache, sources: Int[Array, "S"], kind: LayerKind) -> LayerCache:
-    shifts, kept = jnp.arange(len(sources)) - sources, cache.keys[:, sources]
-    rotated = rotate(unpacked(kept, jnp.float32), shifts, kind.rope_base, kind.rope_speeds)
+@jax.jit
+def _moved(
+    cache: LayerCache,
+    first_keys: Array,
+    had_moved: Bool[Array, "S"],
+    sources: Int[Array, "S"],
+    shifts: Int[Array, "S"],
+    block: Flat,
+) -> tuple[LayerCache, Array]:
+    """The layer's new cache, and its keys as they were first written."""
+    kept = jnp.where(had_moved[:, None], first_keys[:, sources], cache.keys[:, sources])
+    rotated = block.module().with_positions(unpacked(kept, jnp.float32), shifts)
     # Packing rounds, so a key that stays where it is keeps its bits.
     keys = jnp.where(shifts[:, None] == 0, kept, packed(rotated, kept.dtype))
-    return LayerCache(keys, cache.values[:, sources])
+    return LayerCache(keys, cache.values[:, sources]), kept
 
 
 def _checked_slots(keep: Any, cache: KVCache) -> Int[np.ndarray, "kept"]:

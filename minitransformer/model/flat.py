@@ -21,6 +21,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from minitransformer.kernels.packing import quick_to_write
 from minitransformer.kernels.tuning import XLA_OPTIONS, Tuning
 from minitransformer.model.block import Block, LayerCache, Step
+from minitransformer.model.config import Kind, LayerKind
+from minitransformer.model.states import States, state_shapes
 from minitransformer.model.transformer import Transformer
 
 HEADS = "heads"  # the name of the axis along which `shard` lays out several devices
@@ -55,29 +57,57 @@ class FlatModel:
     """A model as it is now. Editing it later cannot change a request that is under way."""
 
     def __init__(self, model: Transformer) -> None:
-        self.config = model.config
+        self.config, self.state_bytes = model.config, model.config.state_bytes
         self.blocks = [Flat.of(block) for block in model.blocks]
         # What is left without them: the embedding, and the unembedding.
         self.ends = Flat.of(jax.tree.map(_unless_a_block, model, is_leaf=_is_a_block))
-        self.windows = {block.kind.window for block in model.blocks}
-        self.cache_shapes = [block.cache_shapes(block.config, 1) for block in model.blocks]
+        self.kinds = [block.kind for block in model.blocks]
+        self.windows = {kind.window for kind in self.kinds if isinstance(kind, LayerKind)}
+        self.cache_shapes = [
+            block.cache_shapes(block.config, 1) if block.kind.keeps_kv else None
+            for block in model.blocks
+        ]
 
     def run(
         self,
         tokens: Int[ArrayLike, "T"],
         step: Step,
-        caches: list[LayerCache],
+        caches: list[Any],
         tuning: Tuning,
         donate: bool,
-    ) -> Float[Array, "T D"]:
-        """The last layer's vectors. Each of `caches` is replaced by one that has the new KV."""
+        states: Sequence[States] = (),  # a hybrid's, for each sequence in the step
+    ) -> tuple[Float[Array, "T D"], list[States]]:
+        """The last layer's vectors, and the new states. Each of `caches` is replaced by its update."""
         x, step = embed(self.ends, tokens, step)
         # Inside a caller's own `jit`, that one decides on donation and the compiler's options.
         in_place = donate and not isinstance(x, jax.core.Tracer)
         run_blocks = run_blocks_in_place if in_place else _run_blocks
-        for group in tuning.layer_groups(len(self.blocks), len(x)):  # mostly of one layer each
-            x, caches[group] = run_blocks(self.blocks[group], x, step, caches[group])
-        return x
+        by_layer = []
+        for group in self.groups(tuning, len(x)):  # mostly of one layer each
+            read_only = self.read_only(group, caches, states)
+            x, caches[group], new = run_blocks(
+                self.blocks[group], x, step, caches[group], read_only
+            )
+            by_layer += new
+        return x, [tuple(own and own[n] for own in by_layer) for n in range(len(states))]
+
+    def groups(self, tuning: Tuning, num_tokens: int) -> list[slice]:
+        """A layer that reads another's KV is never in its program, which overwrites that KV."""
+        count = len(self.kinds)
+        first = next((n for n, kind in enumerate(self.kinds) if kind.reads is not None), count)
+        return tuning.layer_groups(first, num_tokens) + tuning.layer_groups(
+            count, num_tokens, first
+        )
+
+    def read_only(self, group: slice, caches: Sequence[Any], states: Sequence[States]) -> list[Any]:
+        """For each layer that has no KV of its own: another's, or every sequence's state."""
+
+        def of(layer: int, kind: Kind) -> Any:
+            if kind.reads is not None:
+                return caches[kind.reads]
+            return None if kind.keeps_kv else [own[layer] for own in states]
+
+        return [of(layer, self.kinds[layer]) for layer in range(group.start, group.stop)]
 
     def logits(
         self, x: Float[Array, "T D"], wanted: Int[ArrayLike, "*n"] | None = None
@@ -88,6 +118,10 @@ class FlatModel:
     @cached_property
     def weights(self) -> list[Array]:
         return [weight for part in (*self.blocks, self.ends) for weight in part.weights]
+
+    @cached_property
+    def state_shapes(self) -> Any:
+        return state_shapes(self.config, self.placement())
 
     @cached_property
     def structures(self) -> list[Any]:
@@ -122,13 +156,18 @@ def embed(ends: Flat, tokens: Int[Array, "T"], step: Step) -> tuple[Float[Array,
 
 
 def _blocks(
-    blocks: Sequence[Flat], x: Float[Array, "T D"], step: Step, caches: Sequence[LayerCache]
-) -> tuple[Float[Array, "T D"], list[LayerCache]]:
-    updated = []
-    for block, cache in zip(blocks, caches, strict=True):
-        x, new = block.module()(x, step, jax.tree.map(quick_to_write, cache))
-        updated.append(jax.tree.map(lambda now, before: now.view(before.dtype), new, cache))
-    return whole_everywhere(x), updated
+    blocks: Sequence[Flat],
+    x: Float[Array, "T D"],
+    step: Step,
+    caches: Sequence[LayerCache | None],
+    read_only: Sequence[Any],
+) -> tuple[Float[Array, "T D"], list[LayerCache | None], list[Any]]:
+    updated, states = [], []
+    for block, cache, other in zip(blocks, caches, read_only, strict=True):
+        x, new = block.module()(x, step, jax.tree.map(quick_to_write, cache) or other)
+        updated.append(cache and jax.tree.map(lambda now, was: now.view(was.dtype), new, cache))
+        states.append(None if cache else jax.tree.map(whole_everywhere, new))
+    return whole_everywhere(x), updated, states
 
 
 _run_blocks = jax.jit(_blocks)

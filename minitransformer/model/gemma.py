@@ -13,7 +13,9 @@ class ScaledInput(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         self.scale = config.width**0.5
 
-    def __call__(self, x: Float[Array, "T D"], positions: Int[ArrayLike, "T"]) -> Array:
+    def __call__(
+        self, x: Float[Array, "T D"], tokens: Int[ArrayLike, "T"], positions: Int[ArrayLike, "T"]
+    ) -> Array:
         return x * self.scale
 
 

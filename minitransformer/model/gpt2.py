@@ -17,7 +17,9 @@ class LearnedPositions(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         self.weight = random_matrix(config.context_length, config.width, config.dtype, rngs)
 
-    def __call__(self, x: Float[Array, "T D"], positions: Int[ArrayLike, "T"]) -> Array:
+    def __call__(
+        self, x: Float[Array, "T D"], tokens: Int[ArrayLike, "T"], positions: Int[ArrayLike, "T"]
+    ) -> Array:
         return x + self.weight[...][positions].astype(x.dtype)
 
 

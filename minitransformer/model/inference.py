@@ -4,6 +4,7 @@ All three check their arguments and call `extend`. `prefill` first cuts its toke
 pads those to a few sizes so that little is compiled.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -117,10 +118,13 @@ def extend(
     sizes = len(tokens), cache.capacity, model.config.context_length, all_logits
     positions, length, wanted = _place(cache.length, count, *sizes)
     # In this cache, a token's slot is its position.
-    step = Step(positions, positions, Partial(dense_attention, length=length, tiling=tiling))
-    layers = cache.layers
-    x = model.run(tokens, step, layers, tuning, donate)
-    return model.logits(x, wanted), KVCache.of(layers, length)
+    attend, layers = Partial(dense_attention, length=length, tiling=tiling), cache.layers
+    before = [cache.states] if cache.states else []
+    step = Step(positions, positions, attend, jnp.int32(count) if before else None)
+    x, after = model.run(tokens, step, layers, tuning, donate, before)
+    return model.logits(x, wanted), replace(
+        KVCache.of(layers, length, *after), unmoved=cache.unmoved
+    )
 
 
 @partial(jax.jit, static_argnames=("size", "capacity", "context", "all_logits"))
@@ -156,12 +160,16 @@ def _extend_with(
         )
         return checked_attention(attention, layer)(queries, keys, values, at, slots, window=window)
 
-    x, layers = model.embed(tokens, positions), cache.layers
+    x, layers, states = model.embed(tokens, positions), cache.layers, list(cache.states)
     for layer, block in enumerate(model.blocks):
         step = Step(positions, positions, partial(attend, layer))
-        x, layers[layer] = block(x, step, layers[layer])
+        if states and states[layer]:
+            x, (states[layer],) = block(x, step, [states[layer]])
+        else:
+            x, layers[layer] = block(x, step, layers[layer] or layers[block.kind.reads])
     logits = model.unembed(jnp.take(x, wanted.ravel(), axis=0, mode="fill"))
-    return logits if all_logits else logits[0], KVCache.of(layers, length)
+    cache = replace(KVCache.of(layers, length, tuple(states)), unmoved=cache.unmoved)
+    return logits if all_logits else logits[0], cache
 
 
 def _checked_to_fit(model: Transformer, tokens: Any, cache: KVCache) -> Any:

@@ -36,9 +36,12 @@ class RMSNorm(nnx.Module):
         self.weight = nnx.Param(jnp.ones(width, config.dtype))
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        y = x.astype(jnp.float32)
-        y = y * inverse_root(row_mean(y * y) + self.epsilon)
-        return y.astype(x.dtype) * self.weight[...].astype(x.dtype)
+        return normalised(x, self.epsilon) * self.weight[...].astype(x.dtype)
+
+
+def normalised(x: Float[Array, "... width"], epsilon: float) -> Float[Array, "... width"]:
+    y = x.astype(jnp.float32)
+    return (y * inverse_root(row_mean(y * y) + epsilon)).astype(x.dtype)
 
 
 class SwiGLU(nnx.Module):

@@ -7,6 +7,7 @@ other, so devices talk just twice a layer, to add up the results of `output` and
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from minitransformer.model.config import Config
 from minitransformer.model.flat import HEADS, whole_everywhere
 from minitransformer.model.transformer import Transformer
 
-_SPLIT_BY_OUTPUTS = {"query", "key", "value", "gate", "up"}
+_SPLIT_BY_OUTPUTS = {"query", "key", "value", "gate", "up", "output_gate"}
 _SPLIT_BY_INPUTS = {"output", "down"}
 
 
@@ -45,11 +46,9 @@ def head_mesh(mesh: Mesh, config: Config) -> Mesh:
     """The same devices along one axis, on which XLA is free to choose how results are split."""
     check_type("mesh", mesh, Mesh)
     check_type("config", config, Config)
-    for name in ("num_kv_heads", "mlp_width"):
-        if getattr(config, name) % mesh.size:
-            raise ValueError(
-                f"{mesh.size} devices cannot share {name} = {getattr(config, name)} equally"
-            )
+    for layer, name in product(range(config.num_layers), ("num_kv_heads", "mlp_width")):
+        if (size := getattr(config.of_layer(layer), name)) % mesh.size:
+            raise ValueError(f"{mesh.size} devices cannot share {name} = {size} equally")
     return Mesh(mesh.devices.flatten(), (HEADS,))
 
 
@@ -80,8 +79,9 @@ def empty_cache(config: Config, capacity: int, mesh: Mesh | None) -> KVCache:
 
     return replace(
         shapes,
-        keys=tuple(zeros(buffer, HEADS) for buffer in shapes.keys),
-        values=tuple(zeros(buffer, HEADS) for buffer in shapes.values),
+        keys=jax.tree.map(lambda buffer: zeros(buffer, HEADS), shapes.keys),
+        values=jax.tree.map(lambda buffer: zeros(buffer, HEADS), shapes.values),
+        states=jax.tree.map(zeros, shapes.states),
         length=zeros(shapes.length),
     )
 

@@ -11,23 +11,15 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from minitransformer.kernels.products import project
-from minitransformer.model import gemma, gpt2
 from minitransformer.model.array_checks import checked_attention, checked_tokens
 from minitransformer.model.attention import Attention, causal_attention
-from minitransformer.model.block import Block, Step
+from minitransformer.model.block import Step
 from minitransformer.model.checks import check_type
 from minitransformer.model.config import Config
+from minitransformer.model.families import INPUT_LAYERS, block_type
 from minitransformer.model.layers import random_matrix
 
 Tokens = Sequence[int] | Int[np.ndarray, "T"] | Int[Array, "T"]
-
-# By family. Llama is the one to read; the others' files have only what they do differently.
-BLOCK_TYPES: dict[str, type[Block]] = {
-    "llama": Block,
-    "gemma": gemma.GemmaBlock,
-    "gpt2": gpt2.Gpt2Block,
-}
-INPUT_LAYERS: dict[str, Callable] = {"gemma": gemma.ScaledInput, "gpt2": gpt2.LearnedPositions}
 
 
 class Transformer(nnx.Module):
@@ -38,12 +30,12 @@ class Transformer(nnx.Module):
             return random_matrix(config.vocab_size, config.width, config.dtype, rngs)
 
         check_type("config", config, Config)
-        block_type, input_layer = BLOCK_TYPES[config.family], INPUT_LAYERS.get(config.family)
+        input_layer, layers = INPUT_LAYERS.get(config.family), range(config.num_layers)
         self.config = config
         self.token_embedding = table()
         self.input_layer = input_layer(config, rngs) if input_layer else None
-        self.blocks = nnx.List([block_type(config, n, rngs) for n in range(config.num_layers)])
-        self.final_norm = block_type.norm_type(config.width, config)
+        self.blocks = nnx.List([block_type(config, n)(config.of_layer(n), n, rngs) for n in layers])
+        self.final_norm = block_type(config, 0).norm_type(config.width, config)
         self.unembedding = None if config.tied_embeddings else table()
 
     def __call__(
@@ -55,9 +47,10 @@ class Transformer(nnx.Module):
         """
         ids = checked_tokens(tokens, self.config)
         positions = jnp.arange(len(ids))
-        x = self.embed(ids, positions)
+        x, kept = self.embed(ids, positions), dict[int | None, Any]()
         for layer, block in enumerate(self.blocks):
-            x, _ = block(x, Step(positions, positions, _among_themselves(attention, layer)))
+            step = Step(positions, positions, _among_themselves(attention, layer))
+            x, kept[layer] = block(x, step, kept.get(block.kind.reads))  # None, but in Gemma 4
         return self.unembed(x)
 
     def embed(
@@ -66,11 +59,12 @@ class Transformer(nnx.Module):
         """`table[tokens]`, except that a bad id reads NaN, where JAX would pick some other row."""
         x = self.token_embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         x = x.astype(self.config.activation_dtype or self.config.dtype)
-        return x if self.input_layer is None else self.input_layer(x, positions)
+        return x if self.input_layer is None else self.input_layer(x, tokens, positions)
 
     def unembed(self, x: Float[Array, "T D"]) -> Float[Array, "T V"]:
         table = self.token_embedding if self.unembedding is None else self.unembedding
-        return project(self.final_norm(x), table[...])
+        logits, cap = project(self.final_norm(x), table[...]), self.config.logit_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
 def _among_themselves(attention: Attention, layer: int) -> Callable[..., Array]:

@@ -17,7 +17,6 @@ from minitransformer.providers.prompt import Layout, Prompt
 from minitransformer.providers.raw import Json
 from minitransformer.providers.usage import Usage
 from minitransformer.server.restarts import load_ledger, save_ledger
-from minitransformer.store.index import Lifetimes
 
 MOST_ENTRIES = 100_000  # of each lifetime; far more than a store here has room for
 
@@ -102,9 +101,12 @@ class Service:
 
         def decide(held: int) -> None:
             nonlocal decision
-            decision, request.lifetimes = self._decide(call, held)
-            read, stored = decision.usage.read, decision.stored_tokens
-            request.options = replace(request.options, max_reused=read, max_stored=stored)
+            store = self.engine.store.thread.core.store
+
+            def resume_point(length: int) -> int:
+                return store.resume_point(call.tokens[: min(length, held)], request.scope)
+
+            decision = self._decide(call, request, resume_point)
 
         def hear(event: EngineEvent) -> None:
             nonlocal progress
@@ -121,23 +123,36 @@ class Service:
         request.on_admit, request.is_streamed, request.keeps_logits = decide, ask.stream, False
         return request, hear
 
-    def _decide(self, call: Call, held: int) -> tuple[rules.Decision, Lifetimes]:
-        """With lifetimes for the disk, since a provider forgets what has expired."""
+    def _decide(
+        self, call: Call, request: Request, resume_point: Callable[[int], int]
+    ) -> rules.Decision:
+        """And hold the request to it. `resume_point` says how much of a prefix the store has."""
         total = len(call.tokens)
-        if call.prompt.rules.regime == "local":
-            read = min(held, total - 1)
-            everything = self.engine.capacity  # the reply is stored too
-            return rules.Decision(Usage(read, plain=total - read), everything, {}), ()
+        if call.prompt.rules.regime == "local":  # the store alone decides, and keeps the reply too
+            read = resume_point(total - 1)
+            return rules.Decision(Usage(read, plain=total - read), self.engine.capacity, {})
         positions = rules.positions_of(call.prompt, call.layout, call.owner)
         places = dict(zip(positions.names, positions.tokens, strict=True))
         self.ledger.prune(call.began, MOST_ENTRIES)
-        for name, tokens in places.items():
-            if min(tokens, total - 1) > held:  # if there was an entry, the store has evicted it
-                self.ledger.forget(name)
-        decision = rules.decide(positions, self.ledger, call.began)
+        while True:
+            decision = rules.decide(positions, self.ledger, call.began)
+            read = decision.usage.read
+            if (held := resume_point(read)) == read:
+                break
+            # The store has evicted that entry. Or the model is a hybrid, with no state saved there.
+            request.save_at.add(read)
+            for name, tokens in places.items():
+                if held < min(tokens, total - 1) <= read:
+                    self.ledger.forget(name)
         lifetimes = decision.lifetimes  # of the entries with one lifetime, the longest is enough
         ends = {lifetimes[name]: end for name, end in places.items() if name in lifetimes}
-        return decision, [(end, seconds) for seconds, end in ends.items()]
+        request.lifetimes = [(end, seconds) for seconds, end in ends.items()]
+        request.options = replace(
+            request.options, max_reused=read, max_stored=decision.stored_tokens
+        )
+        if positions.has_write_fee:  # each marker's entry needs a state
+            request.save_at.update(places[name] for name in lifetimes)
+        return decision
 
     def _diagnose(self, call: Call) -> Json | None:
         if call.ask.compare is None:

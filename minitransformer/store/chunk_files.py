@@ -10,6 +10,8 @@ So a prompt finds its files with no index that could be lost or locked, and seve
 share a folder. A file is written under another name and then renamed, so it is whole or absent.
 Its time of modification is its time of last use. If it is to expire, a small file beside it,
 `<chunk>.lifetime`, says how long after that.
+
+A hybrid model's saved states are in files of the same kind, in folders of their own.
 """
 
 import json
@@ -43,6 +45,12 @@ def chain(root: Path, tokens: Sequence[int], scope: Scope) -> Iterator[tuple[int
         own = list(tokens[start : start + CHUNK])
         yield start, own, (path := path_of(root / name, own))
         name = path.stem
+
+
+def state_path(chunk_folder: Path, tokens: list[int]) -> Path:
+    """Of the state after these first tokens of a chunk. Its file is like a chunk's."""
+    name = sha256(f"states {chunk_folder.name}".encode()).hexdigest()
+    return path_of(chunk_folder.with_name(name), tokens)
 
 
 def path_of(folder: Path, tokens: list[int]) -> Path:

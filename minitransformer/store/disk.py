@@ -104,6 +104,31 @@ class Disk:
         if self.bytes > self.max_bytes or self._uncounted > self.max_bytes / 16:
             self._tidy(spare=paths)
 
+    def find_states(self, tokens: Sequence[int], scope: Scope, longer_than: int) -> Iterator[Chunk]:
+        """The states that were saved along these tokens, the latest first."""
+        for start, own, path in reversed([*files.chain(self.folder, tokens, scope)]):
+            if files.state_path(path.parent, own).parent.exists():
+                for count in range(len(own), max(longer_than - start, 0), -1):
+                    if self._expiry.is_live(state := files.state_path(path.parent, own[:count])):
+                        yield Chunk(start, count, state)
+
+    def save_state(
+        self,
+        tokens: Sequence[int],
+        scope: Scope,
+        read: Callable[[], np.ndarray] | None,
+        lifetime: float | None = None,
+    ) -> None:
+        """The state after these tokens. With no way to `read` it, one that is there is renewed."""
+        *_, (start, own, chunk) = files.chain(self.folder, tokens, scope)
+        path = files.state_path(chunk.parent, own)
+        if read is not None and not self._expiry.is_live(path):
+            self._write([(start, own, path)], lambda *_: read(), lifetime, replaces=False)
+        if self._expiry.is_live(path):
+            self._renew([path], lifetime)
+        if self.bytes > self.max_bytes:
+            self._tidy()
+
     def note_a_read(self, paths: Sequence[Path]) -> None:
         """It may have used only the start of a file, so it renews none with its own lifetime."""
         self._renew([path for path in paths if self._has_the_usual_lifetime(path)])
@@ -152,9 +177,13 @@ class Disk:
         return own_path
 
     def _write(
-        self, chunks: list[tuple[int, list[int], Path]], read_kv: ReadKV, lifetime: float | None
+        self,
+        chunks: list[tuple[int, list[int], Path]],
+        read_kv: ReadKV,
+        lifetime: float | None,
+        replaces: bool = True,
     ) -> bool:
-        """Returns whether the disk was full."""
+        """Returns whether the disk was full. A chunk `replaces` a shorter one that it begins with."""
         is_full = False
 
         def write(start: int, tokens: list[int], path: Path) -> int:
@@ -168,7 +197,7 @@ class Disk:
                 files.write_lifetime(path, min(lifetime or math.inf, self.ttl))
                 files.write_privately(path, content)
                 siblings.add(tokens, path)
-                for held, other in nearest:
+                for held, other in nearest if replaces else ():
                     is_replaced = len(held) < len(tokens) and held == tokens[: len(held)]
                     if is_replaced and self._has_the_usual_lifetime(other):
                         freed += files.remove(other)

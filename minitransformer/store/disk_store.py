@@ -6,21 +6,16 @@ memory, or when the process ends.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import jax
-import numpy as np
-from jaxtyping import UInt8
-
-from minitransformer.model.block import LayerCache
+from minitransformer.store.as_bytes import Bytes, bytes_of, read_kv, states_from, write_kv
 from minitransformer.store.chunk_files import CHUNK
 from minitransformer.store.disk import Disk
 from minitransformer.store.index import Lifetimes, Scope
 from minitransformer.store.paged_store import PagedStore
 from minitransformer.store.pages import PageTable
-from minitransformer.store.pool import Layout, in_groups, read_slots, write_slots
-
-Bytes = UInt8[np.ndarray, "2 layers K tokens bytes"]  # keys, and then values
 
 
 @dataclass
@@ -31,6 +26,7 @@ class _Found:
     length: int = 0
     paths: list[Path] = field(default_factory=list)  # of all its chunks, from the first
     kv: dict[int, Bytes] = field(default_factory=dict)  # of those that memory lacks, by their start
+    states: dict[int, Any] = field(default_factory=dict)  # that have been read, by their length
 
 
 @dataclass(kw_only=True)
@@ -38,14 +34,13 @@ class DiskStore(PagedStore):
     disk: Disk
     _found: _Found = field(default_factory=_Found)
 
-    def reserve(self, layout: Layout, num_tokens: int) -> None:
-        if len(set(jax.tree.leaves(layout.shapes))) > 1:
-            raise ValueError("a store on disk needs a model whose layers keep KV of one shape")
-        super().reserve(layout, num_tokens)
-
     def peek(self, tokens: Sequence[int], scope: Scope) -> int:
-        on_disk = sum(chunk.shared for chunk in self.disk.find(tokens, scope))
-        return max(super().peek(tokens, scope), on_disk)
+        in_memory = super().peek(tokens, scope)
+        length = sum(chunk.shared for chunk in self.disk.find(tokens, scope))
+        if self.saved.state_bytes:
+            found = self.disk.find_states(tokens[:length], scope, longer_than=in_memory)
+            length = next((state.start + state.shared for state in found), 0)
+        return max(in_memory, length)
 
     def find(self, tokens: Sequence[int], scope: Scope, most: int | None = None) -> int:
         """The files are read and checked now, since one of them might be damaged."""
@@ -59,32 +54,65 @@ class DiskStore(PagedStore):
             found.paths.append(chunk.path)
         return found.length
 
+    def resume_point(self, tokens: Sequence[int], scope: Scope) -> int:
+        in_memory = super().resume_point(tokens, scope)
+        for file in (
+            self.disk.find_states(tokens, scope, in_memory) if self.saved.state_bytes else ()
+        ):
+            length, states = file.start + file.shared, self._found.states
+            if length not in states and (content := self.disk.read(file)) is not None:
+                states[length] = states_from(content, self.pool.layout)
+            if length in states:
+                return length
+        return in_memory
+
     def borrow(self, tokens: Sequence[int], scope: Scope) -> PageTable:
         """As much as memory has, and then the rest from the files."""
-        table, found, self._found = super().borrow(tokens, scope), self._found, _Found()
-        start, end = table.length, min(found.length, len(tokens))
+        end = self.resume_point(tokens[: self._found.length], scope)
+        found, self._found = self._found, _Found()
+        if end in found.states:
+            table = self._share(tokens[:end], scope)
+            table.states = found.states[end]
+        else:
+            table = super().borrow(tokens, scope)
+        start = table.length
         if end > found.in_memory:
             self.pages.grow(table, end)
             for first, kv in found.kv.items():
                 own = range(max(first, start), min(first + CHUNK, end))
                 slots = self.pages.slots(table, own.start, own.stop)
-                self._write(slots, kv[..., own.start - first :, :])
+                if slots:
+                    write_kv(self.pool.layers, slots, kv[..., own.start - first :, :])
             table.length = end
             self.counts.update(disk_hits=1, disk_read_tokens=end - start)
-        self.disk.note_a_read(found.paths[: -(-table.length // CHUNK)])
+        paths = found.paths[: -(-table.length // CHUNK)]
+        if table.states:
+            used = self.disk.find_states(tokens[: table.length], scope, table.length - 1)
+            paths += [file.path for file in used]
+        self.disk.note_a_read(paths)
         return table
 
     def keep(
         self, table: PageTable, tokens: Sequence[int], scope: Scope, lifetimes: Lifetimes = ()
     ) -> None:
         def read(start: int, end: int) -> Bytes:
-            return self._read(self.pages.slots(table, start, end))
+            return read_kv(self.pool.layers, self.pages.slots(table, start, end))
 
         super().keep(table, tokens, scope)
         if not lifetimes:
             self.disk.save(tokens, scope, read, self.token_bytes)
         for end, seconds in lifetimes:
             self.disk.save(tokens[:end], scope, read, self.token_bytes, seconds)
+        if not table.states:
+            return
+        if table.length == len(tokens):
+            longest = max(
+                (seconds for end, seconds in lifetimes if end >= len(tokens)), default=None
+            )
+            self.disk.save_state(tokens, scope, partial(bytes_of, table.states), longest)
+        for end, seconds in lifetimes:  # the prefixes that it was asked to keep are renewed
+            if end <= len(tokens):
+                self.disk.save_state(tokens[:end], scope, None, seconds)
 
     def expire(self) -> None:
         super().expire()
@@ -97,17 +125,4 @@ class DiskStore(PagedStore):
     def warm_up(self) -> None:
         """Copy a slot onto itself, which compiles the way to the disk and back."""
         super().warm_up()
-        self._write([0], self._read([0]))
-
-    def _read(self, slots: Sequence[int]) -> Bytes:
-        (padded,) = in_groups(slots, CHUNK)
-        layers = jax.device_get([read_slots(cache, padded) for cache in self.pool.layers])
-        kv = [[buffer[:, : len(slots)] for buffer in kind] for kind in zip(*layers, strict=True)]
-        return np.array(kv).view(np.uint8)
-
-    def _write(self, slots: Sequence[int], kv: Bytes) -> None:
-        layers = self.pool.layers
-        for padded in in_groups(slots, CHUNK):
-            keys, values = kv.view(layers[0].keys.dtype).take(range(CHUNK), axis=3, mode="clip")
-            for layer, new in enumerate(map(LayerCache, keys, values)):
-                layers[layer] = write_slots(layers[layer], padded, new)
+        write_kv(self.pool.layers, [0], read_kv(self.pool.layers, [0]))

@@ -13,6 +13,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class PageTable:
     pages: list[int] = field(default_factory=list)
     length: int = 0  # how many of its tokens have their KV
     offered: int = 0  # how many of those have been offered to the store
+    states: Any = ()  # a hybrid model's, after those `length` tokens
 
 
 class Pages:

@@ -30,12 +30,21 @@ _OUT_OF_MEMORY = (jax.errors.JaxRuntimeError, MemoryError, OSError)
 class Layout(NamedTuple):
     """Models with equal layouts can keep their KV in one pool."""
 
-    shapes: list[LayerCache]  # of each layer's cache, if it had just one slot
+    shapes: list[LayerCache | None]  # of each layer's cache, if it had just one slot
     placement: Sharding
+    states: Any = ()  # the shapes of one sequence's, if the model is a hybrid
 
     @property
     def token_bytes(self) -> int:
-        return sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(self.shapes))
+        return _bytes_in(self.shapes)
+
+    @property
+    def state_bytes(self) -> int:
+        return _bytes_in(self.states)
+
+
+def _bytes_in(shapes: Any) -> int:
+    return sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(shapes))
 
 
 class Pool:
@@ -45,11 +54,11 @@ class Pool:
 
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
-        self.layers: list[LayerCache] = []
+        self.layers: list[Any] = []  # a LayerCache for each, or None if it keeps no KV
 
     @property
     def num_pages(self) -> int:
-        return self.layers[0].keys.shape[1] // self.page_size if self.layers else 0
+        return next((each.keys.shape[1] // self.page_size for each in self.layers if each), 0)
 
     @property
     def nbytes(self) -> int:
@@ -128,7 +137,8 @@ def copy_slots(
         in_groups(source_slots, at_once), in_groups(target_slots, at_once), strict=True
     ):
         for layer, cache in enumerate(source):
-            target[layer] = write_slots(target[layer], to_slots, read_slots(cache, from_slots))
+            if cache is not None:
+                target[layer] = write_slots(target[layer], to_slots, read_slots(cache, from_slots))
 
 
 def in_groups(slots: Sequence[int], size: int = SLOTS_PER_COPY) -> Iterator[Int[np.ndarray, "n"]]:

@@ -89,7 +89,9 @@ def layers(name, config, step, run=flat.run_blocks_in_place, in_pool=True):
     model, cache = model_and_cache(name, config)
     caches = pool_of(name, config) if in_pool else cache.layers
     x = jax.ShapeDtypeStruct((len(step.positions), config.width), config.dtype)
-    return run.lower(flat.FlatModel(model).blocks, on(name, x), step, caches).compile()
+    return run.lower(
+        flat.FlatModel(model).blocks, on(name, x), step, caches, [None] * len(caches)
+    ).compile()
 
 
 def pool_of(name, config):

@@ -28,7 +28,7 @@ BFLOAT16_TOLERANCE = 8 * 2**-7
 
 def paged_step(model, step, cache):
     flat, layers = FlatModel(model), cache.layers
-    x = flat.run(np.zeros(len(step.positions), np.int32), step, layers, ACCELERATOR, donate=True)
+    x, _ = flat.run(np.zeros(len(step.positions), np.int32), step, layers, ACCELERATOR, donate=True)
     return flat.logits(x, np.arange(8)), layers
 
 

@@ -1,6 +1,7 @@
 """The same numbers as transformers. Needs PyTorch and two downloads: `make test-peers`."""
 
 import json
+from copy import deepcopy
 
 import jax
 import numpy as np
@@ -38,7 +39,65 @@ def stretched(kind, **settings):
 
 LLAMA_3 = stretched("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
 WINDOW = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+ODD = SMALL | {"hidden_size": 60, "intermediate_size": 90, "num_hidden_layers": 5}
+ODD |= {"num_attention_heads": 6, "max_position_embeddings": 2048}
+QWEN3_5 = ODD | {"head_dim": 24, "full_attention_interval": 3, "linear_conv_kernel_dim": 3}
+QWEN3_5 |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+QWEN3_5 |= {"linear_key_head_dim": 10, "linear_value_head_dim": 14}
+GEMMA_4 = ODD | {
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "sliding_window": 37,
+    "rope_parameters": None,
+}
+GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
+GEMMA_4 |= {"vocab_size_per_layer_input": 258, "final_logit_softcapping": 3.0}
 CHECKPOINTS = {
+    "lfm2": ("lfm2", ODD | {"full_attn_idxs": [1, 4], "block_multiple_of": 7}),
+    "lfm2 with biases": (
+        "lfm2",
+        ODD
+        | {
+            "full_attn_idxs": [0],
+            "conv_bias": True,
+            "conv_L_cache": 5,
+            "block_auto_adjust_ff_dim": False,
+        },
+    ),
+    "qwen3.5": ("qwen3_5_text", QWEN3_5),
+    "qwen3.5 with biases and yarn": (
+        "qwen3_5_text",
+        QWEN3_5 | {"attention_bias": True, "head_dim": 32} | stretched("yarn", **ORIGINAL),
+    ),
+    "gemma 4, small": (
+        "gemma4_text",
+        GEMMA_4
+        | {
+            "num_kv_shared_layers": 3,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 10,
+        },
+    ),
+    "gemma 4, large": (
+        "gemma4_text",
+        GEMMA_4
+        | {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "smollm3": ("smollm3", ODD | {"pad_token_id": 0}),
+    "smollm3 with a window": (
+        "smollm3",
+        ODD
+        | {
+            "pad_token_id": 0,
+            "use_sliding_window": True,
+            "sliding_window": 37,
+            "no_rope_layer_interval": 2,
+        },
+    ),
     "llama": ("llama", SMALL),
     "llama with biases": (
         "llama",
@@ -67,17 +126,25 @@ FORM = survey.answers_in_the_blanks(survey.ANSWERS["Ana"])
 def save_random(folder, name, dtype=torch.float32, **options):
     model_type, settings = CHECKPOINTS[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **deepcopy(settings))
     peer = transformers.AutoModelForCausalLM.from_config(config)
-    for weight in peer.parameters():
-        weight.data.normal_(*((0, 1 / 8) if weight.ndim == 2 else (0.7, 0.3)))
-    peer.to(dtype).save_pretrained(folder, **options)
+    randomised(peer).to(dtype).save_pretrained(folder, **options)
+
+
+def randomised(peer):
+    for name, weight in peer.state_dict().items():
+        weight.normal_(*((0, 1 / 8) if weight.ndim == 2 else (0.7, 0.3)))
+        if name.endswith("A_log"):  # so that a state remembers hundreds of tokens
+            weight -= 5
+        if name.endswith(("q_norm.weight", "k_norm.weight")) and "gemma4" in peer.config.model_type:
+            weight /= 2  # its scores are not scaled down
+    return peer
 
 
 def assert_same_as_transformers(name, tokens, tokenizer, plain_pass_as=np.asarray):
     """The plain pass at every position, a store hit, and 16 greedy tokens."""
     model = mt.load(name)
-    engine = mt.Engine(model, tokenizer, capacity=512)
+    engine = mt.Engine(model, tokenizer, capacity=1024)
     engine.generate(tokens[:-40], 0)
     reply = engine.generate(tokens, 16)
     assert reply.cached_tokens == len(tokens) - 40
@@ -99,6 +166,38 @@ def assert_folder_matches(folder):
 def test_random_checkpoints(tmp_path, name):
     save_random(tmp_path, name)
     assert_folder_matches(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "gemma 4, small", "smollm3"])
+def test_newer_families_well_past_a_chunk(tmp_path, name):
+    save_random(tmp_path, name)
+    assert_same_as_transformers(tmp_path, random_tokens(901), mt.load_tokenizer("tiny"))
+
+
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+}
+MULTIMODAL = {
+    "gemma3": ("gemma 3", VISION | {"image_size": 28, "patch_size": 14}),
+    "gemma4": ("gemma 4, small", VISION | {"num_key_value_heads": 2, "head_dim": 8}),
+    "qwen3_5": ("qwen3.5", {"hidden_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 60}),
+}
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, model_type):
+    name, vision = MULTIMODAL[model_type]
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=deepcopy(CHECKPOINTS[name][1]), vision_config=vision
+    )
+    peer = randomised(transformers.AutoModelForImageTextToText.from_config(config)).eval()
+    peer.save_pretrained(tmp_path)
+    with torch.inference_mode():
+        expected = peer(torch.tensor([tokens := random_tokens(100)])).logits[0].numpy()
+    assert_close(mt.load(tmp_path)(tokens), expected, TOLERANCE)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

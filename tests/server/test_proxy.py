@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 
-from minitransformer.traffic.explain.log import parse_log
 from minitransformer.server.proxy import Proxy
+from minitransformer.traffic.explain.log import parse_log
 from tests.helpers import run
 from tests.serving import Sdks, claude, gpt, response_to, start_server, text, user
 
