@@ -16,7 +16,12 @@ TOKENIZER_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
-WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model*-of-*.safetensors",
+    "model-*.safetensors",
+]
 
 
 class CheckpointError(ValueError):

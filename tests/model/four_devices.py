@@ -94,3 +94,14 @@ def test_a_cache_on_other_devices_is_refused_and_nothing_is_lost():
 def test_heads_must_divide():
     with pytest.raises(ValueError, match="4 devices cannot share num_kv_heads = 2"):
         mt.load("tiny", mesh=MESH)
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
+def test_a_hybrid_resumes_on_several_devices(family):
+    model, tokens = small_model(family, num_kv_heads=4), random_tokens(40)
+    engine = small_engine(mt.shard(model, MESH))
+    engine.warm(tokens[:31])
+    replies = engine.generate_many([tokens, tokens[:35]], 4)
+    assert [reply.cached_tokens for reply in replies] == [31, 31]
+    assert replies[0].tokens == small_engine(model).generate(tokens, 4).tokens
+    assert_close(replies[0].logits, model(tokens)[-1])

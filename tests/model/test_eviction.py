@@ -68,3 +68,22 @@ def test_slots_that_make_no_sense_are_refused(keep):
 def test_learned_positions_are_refused():
     with pytest.raises(ValueError, match="learned positions"):
         mt.evict(model := small_model("gpt2"), mt.KVCache.empty(model.config, 8), keep=[])
+
+
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "int8"])
+def test_keys_that_are_moved_at_every_step_do_not_drift(kv_dtype):
+    """The first layer's keys depend on no other token, so a fresh prefill has the right ones."""
+    model, tokens, size = small_model(kv_dtype=kv_dtype), random_tokens(250), 128
+    _, cache = mt.prefill(model, tokens[:size], mt.KVCache.empty(model.config, size))
+    for token in tokens[size:]:
+        cache = mt.evict(model, cache, keep=[0, 1, *range(3, size)])
+        _, cache = mt.decode(model, token + 1, cache, donate=True)
+        _, cache = mt.decode(model, token, cache.truncated(size - 1), donate=True)
+    exact, kept = small_model(), tokens[:2] + tokens[2 - size :]
+    (_, once), (_, right) = (
+        mt.prefill(m, kept, mt.KVCache.empty(m.config, size)) for m in (model, exact)
+    )
+    moved, rounded = (
+        np.linalg.norm(unpacked(c.keys[0], "float32") - right.keys[0]) for c in (cache, once)
+    )
+    assert moved < 2 * rounded
