@@ -45,7 +45,8 @@ test-gpu-compile: .venv-gpu-compile/has-compiler
 # Bit-identity on a processor without AVX-512, whatever this one has. Needs Debian's qemu-user.
 WITHOUT_AVX512 := qemu-x86_64 -cpu Haswell,check=off
 test-avx2: .venv/has-dev
-	$(WITHOUT_AVX512) $(BIN)/python -m pytest tests/model/test_families.py -k bit_identical $(ARGS)
+	$(WITHOUT_AVX512) $(BIN)/python -m pytest -k bit_identical \
+		tests/model/test_families.py tests/model/test_newer_families.py $(ARGS)
 
 # Measures this device into benchmarks/results.
 record: .venv/has-peers

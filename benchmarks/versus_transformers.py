@@ -43,7 +43,7 @@ def torch_device() -> str:
 def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
     torch.set_num_threads(usable_cores())  # JAX uses them all
     timer.progress("preparing both libraries")
-    engine, peer = bench_engine(model, plan.capacity), Peer(model)
+    engine, peer = bench_engine(model, plan.capacity), Peer(llama_like(model))
     engine.warm_up(batches=False)
     hits = Hits(engine, max(cached for cached, _ in plan.cases))
     cases: dict[tuple[str, int, int], Callable[[], object]] = {}
@@ -61,36 +61,41 @@ def run(model: Transformer, plan: Plan, timer: Timer) -> SuiteResult:
         step_measurement(series, model.config, cached, new, timing)
         for (series, cached, new), timing in timings.items()
     ]
-    return SuiteResult(measurements, checks=[_same_model(engine, peer)])
+    return SuiteResult(measurements, checks=[same_model(engine, peer)])
+
+
+def llama_like(model: Transformer) -> torch.nn.Module:
+    """A transformers Llama that has our model's weights."""
+    config = model.config
+    settings = transformers.LlamaConfig(
+        vocab_size=config.vocab_size,
+        max_position_embeddings=config.context_length,
+        num_hidden_layers=config.num_layers,
+        hidden_size=config.width,
+        intermediate_size=config.mlp_width,
+        num_attention_heads=config.num_heads,
+        num_key_value_heads=config.num_kv_heads,
+        head_dim=config.head_width,
+        rms_norm_eps=config.norm_epsilon,
+        rope_parameters={"rope_type": "default", "rope_theta": config.rope_base},
+        tie_word_embeddings=config.tied_embeddings,
+    )
+    with torch.device(torch_device()):
+        theirs = transformers.AutoModelForCausalLM.from_config(
+            settings, dtype=getattr(torch, config.dtype), attn_implementation="sdpa"
+        )
+    ours = named_parameters(model)
+    for name, weight in theirs.named_parameters():
+        weight.data.copy_(
+            torch.from_numpy(np.array(ours[name.removeprefix("model.")][...], np.float32))
+        )
+    return theirs
 
 
 class Peer:
-    """A transformers Llama that has our model's weights."""
-
-    def __init__(self, model: Transformer) -> None:
-        config, self.device = model.config, torch_device()
-        settings = transformers.LlamaConfig(
-            vocab_size=config.vocab_size,
-            max_position_embeddings=config.context_length,
-            num_hidden_layers=config.num_layers,
-            hidden_size=config.width,
-            intermediate_size=config.mlp_width,
-            num_attention_heads=config.num_heads,
-            num_key_value_heads=config.num_kv_heads,
-            head_dim=config.head_width,
-            rms_norm_eps=config.norm_epsilon,
-            rope_parameters={"rope_type": "default", "rope_theta": config.rope_base},
-            tie_word_embeddings=config.tied_embeddings,
-        )
-        with torch.device(self.device):
-            self.model = transformers.AutoModelForCausalLM.from_config(
-                settings, dtype=getattr(torch, config.dtype), attn_implementation="sdpa"
-            ).eval()
-        ours = named_parameters(model)
-        for name, weight in self.model.named_parameters():
-            weight.data.copy_(
-                torch.from_numpy(np.array(ours[name.removeprefix("model.")][...], np.float32))
-            )
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.device = torch_device()
+        self.model = model.to(self.device).eval()
 
     @torch.inference_mode()
     def logits(self, tokens: list[int], cache: transformers.Cache | None) -> torch.Tensor:
@@ -118,7 +123,7 @@ class Peer:
         return Seconds((time.perf_counter() - started) / DECODE_STEPS)
 
 
-def _same_model(engine: Engine, peer: Peer) -> Check:
+def same_model(engine: Engine, peer: Peer) -> Check:
     """Theirs resumes from a cache here, which shows that its hits do use one."""
     tokens = random_tokens(200) + random_tokens(56, seed=1)
     ours = engine.generate(tokens, 1, use_cache=False).logits

@@ -121,7 +121,7 @@ class FlatModel:
 
     @cached_property
     def state_shapes(self) -> Any:
-        return state_shapes(self.config, self.placement())
+        return state_shapes(self.config, self.placement()) if self.state_bytes else ()
 
     @cached_property
     def structures(self) -> list[Any]:

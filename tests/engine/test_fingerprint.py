@@ -71,8 +71,10 @@ def test_each_layer_can_keep_a_cache_of_its_own_shape(tmp_path):
     reply = engine.generate(P, 1)
     assert (reply.cached_tokens, engine.store.stats().bytes) == (19, 20 * 384)
     assert_close(reply.logits, model(P)[-1])
-    with pytest.raises(ValueError, match="layers keep KV of one shape"):
-        small_engine(model, directory=tmp_path).generate(P, 1)
+    small_engine(model, directory=tmp_path).generate(P, 1)
+    from_disk = small_engine(model, directory=tmp_path).generate(P, 1)
+    assert from_disk.cached_tokens == 19
+    assert_close(from_disk.logits, reply.logits)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -89,7 +89,7 @@ def test_a_fault_in_a_step_reaches_the_caller_and_the_next_call_is_right():
 
 
 def test_a_step_that_loses_the_pool_empties_the_store_and_the_next_call_is_right(monkeypatch):
-    def failing(blocks, x, step, caches):
+    def failing(blocks, x, step, caches, read_only):
         caches[0].keys.delete()  # as when a program fails that it was donated to
         raise MemoryError("no room on the device")
 

@@ -78,7 +78,7 @@ def test_a_decode_pads_its_context_and_not_its_buffer(monkeypatch):
 
     def watched(model, tokens, step, *others):
         spans.append(step.attend.keywords["tiling"].span)
-        return np.zeros((1, 64), np.float32)
+        return np.zeros((1, 64), np.float32), []
 
     monkeypatch.setattr(FlatModel, "run", watched)
     for length in (0, 63, 64, 500):
