@@ -37,6 +37,7 @@ def speed(shape: str, rounds: int = 3) -> None:
     """LFM2-350M or Qwen3.5-0.8B, taking turns with transformers, in float32."""
     torch.set_num_threads(usable_cores())
     engine, peer = _both(shape)
+    engine.warm_up(batches=False)
     timer = Timer(rounds)
 
     def show(title: str, first: Callable[[], Any], second: Callable[[], Any]) -> None:
@@ -51,8 +52,8 @@ def speed(shape: str, rounds: int = 3) -> None:
         theirs = partial(peer.next_token, random_tokens(new), None)
         show(f"cold {new}, ours and theirs", engine_case(hits, 0, new), theirs)
     for cached in (200, 4000):
-        theirs = partial(peer.decode, peer.prefilled(cached))
-        show(f"decode at {cached}, ours and theirs", engine_case(hits, cached, 1), theirs)
+        step = partial(peer.decode, peer.prefilled(cached))
+        show(f"decode at {cached}, ours and theirs", engine_case(hits, cached, 1), step)
     cold = partial(engine.generate, random_tokens(4032, seed=1), 1, use_cache=False)
     show("cold 4,032 and a hit of 4,000 + 32", cold, engine_case(hits, 4000, 32))
 
@@ -74,7 +75,7 @@ def groups(shape: str) -> None:
     narrow = {"intermediate_size": 64, "vocab_size": 258, "hidden_size": 64}
     engine, _ = _both(shape, **({} if shape == "LFM2-350M" else narrow))
     prompts = [
-        random_tokens(1500, seed=n % 8) + [n] + random_tokens(699, seed=8 + n) for n in range(64)
+        [*random_tokens(1500, seed=n % 8), n, *random_tokens(699, seed=8 + n)] for n in range(64)
     ]
     cached = [engine.generate(prompt, 4).cached_tokens for prompt in prompts]
     for start in range(0, 64, 8):

@@ -137,7 +137,7 @@ def _gemma4_sizes(settings: Settings, layer: int, name: str) -> Settings:
         k.isdigit() and isinstance(listed[k], dict) for k in listed
     ):
         raise CheckpointError("config.json's per_layer_config should have settings by layer number")
-    own = next((listed[key] for key in listed if int(key) == layer), {})
+    own: Settings = next((listed[key] for key in listed if int(key) == layer), {})
     for key in own.keys() - _PER_LAYER:
         require(own, key, within="per_layer_config's ")
     return own

@@ -1,8 +1,8 @@
 """Making a model's keys fit for int8, without changing what the model computes.
 
 In int8, all of a key's numbers share one scale. Qwen2's keys have a bias that is huge in a few of
-them, which leaves the others only a step or two. But a score is a sum of products, so a key's number
-can be made smaller if the query's is made larger to match. Powers of two do that with no rounding.
+them, which leaves the others only a step or two. But a score is a sum of products, so a key's
+number can be made smaller if the query's is made larger to match. Powers of two add no rounding.
 """
 
 import numpy as np
@@ -26,9 +26,8 @@ def _shrink(block: Block) -> None:
     key, query = block.key, block.query
     assert key.bias is not None
     # The norm gives each input a size of about its weight.
-    weight = np.asarray(key.weight[...], np.float32) * np.asarray(
-        block.attention_norm.weight[...], np.float32
-    )
+    input_sizes = np.asarray(block.attention_norm.weight[...], np.float32)
+    weight = np.asarray(key.weight[...], np.float32) * input_sizes
     usual = np.median(np.linalg.norm(weight, axis=1).reshape(heads, width), axis=1, keepdims=True)
     # RoPE mixes the two numbers of a pair, so they must get the same factor.
     pairs = np.linalg.norm(np.asarray(key.bias[...], np.float32).reshape(heads, 2, -1), axis=1)

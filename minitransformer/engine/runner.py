@@ -131,7 +131,7 @@ class ModelRunner:
             pages.flat[: len(own)] = own
         attend = Partial(paged_attention, pages=pages, length=np.int32(length), tiling=tiling)
         tokens, step = self._padded(model, rows, size, attend)
-        return tokens, step._replace(count=np.int32(count) if model.state_bytes else None)
+        return tokens, step._replace(num_real=np.int32(count) if model.state_bytes else None)
 
     def decode_inputs(
         self, model: FlatModel, rows: Sequence[Row], shape: BatchShape | None = None

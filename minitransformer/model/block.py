@@ -37,7 +37,7 @@ class Step(NamedTuple):
     # attend(queries, keys, values, positions, window=...). With a cache, it is handed the whole
     # buffers, and knows which of their slots to read.
     attend: Callable[..., Float[Array, "K G T H"]]
-    count: Int[ArrayLike, ""] | None = None  # how many are not padding, for a layer with a state
+    num_real: Int[ArrayLike, ""] | None = None  # how many are not padding, for a layer with a state
 
 
 class Block(nnx.Module):

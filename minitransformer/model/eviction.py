@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from minitransformer.kernels.packing import packed, unpacked
 from minitransformer.model.array_checks import check_cache, is_traced
@@ -24,8 +24,8 @@ class Unmoved(NamedTuple):
     """
 
     keys: tuple[Any, ...]
-    shifts: Int[Array, "slots"]  # how far each has moved since
-    length: Int[Array, ""]  # the keys from here on came later, and have not moved
+    shifts: Int[ArrayLike, "slots"]  # how far each has moved since
+    length: Any  # the keys from here on came later, and have not moved
 
     def truncated(self, length: Int[Array, ""]) -> "Unmoved":
         return self._replace(length=jnp.minimum(self.length, length))

@@ -77,7 +77,7 @@ class FlatModel:
         donate: bool,
         states: Sequence[States] = (),  # a hybrid's, for each sequence in the step
     ) -> tuple[Float[Array, "T D"], list[States]]:
-        """The last layer's vectors, and the new states. Each of `caches` is replaced by its update."""
+        """The last layer's vectors, and the new states. Each of `caches` gets its update."""
         x, step = embed(self.ends, tokens, step)
         # Inside a caller's own `jit`, that one decides on donation and the compiler's options.
         in_place = donate and not isinstance(x, jax.core.Tracer)
@@ -95,9 +95,8 @@ class FlatModel:
         """A layer that reads another's KV is never in its program, which overwrites that KV."""
         count = len(self.kinds)
         first = next((n for n, kind in enumerate(self.kinds) if kind.reads is not None), count)
-        return tuning.layer_groups(first, num_tokens) + tuning.layer_groups(
-            count, num_tokens, first
-        )
+        readers = tuning.layer_groups(count, num_tokens, first)
+        return tuning.layer_groups(first, num_tokens) + readers
 
     def read_only(self, group: slice, caches: Sequence[Any], states: Sequence[States]) -> list[Any]:
         """For each layer that has no KV of its own: another's, or every sequence's state."""

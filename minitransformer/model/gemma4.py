@@ -48,6 +48,8 @@ class VectorNorm(RMSNorm):
 class Gemma4Block(GemmaBlock):
     norm_type = VectorNorm
     kind: Gemma4Kind
+    query_norm: RMSNorm
+    key_norm: RMSNorm
 
     def __init__(self, config: Config, layer: int, rngs: nnx.Rngs) -> None:
         super().__init__(config, layer, rngs)
@@ -65,14 +67,10 @@ class Gemma4Block(GemmaBlock):
     def __call__(
         self, x: Float[Array, "T D"], step: Step, cache: LayerCache | None = None
     ) -> tuple[Float[Array, "T D"], LayerCache | None]:
-        """A layer that keeps no KV is given another's cache. So one is returned even if none came."""
+        """Its KV is returned even if no cache came, since a later layer may read it."""
         queries, keys, values = self.before_attention(x, step.positions)
         if self.kind.keeps_kv:
-            cache = (
-                LayerCache(keys, values)
-                if cache is None
-                else cache.with_new(step.slots, keys, values)
-            )
+            cache = cache.with_new(step.slots, keys, values) if cache else LayerCache(keys, values)
         assert cache is not None
         attended = step.attend(queries, *cache, step.positions, window=self.kind.window)
         return self.after_attention(x, attended), cache if self.kind.keeps_kv else None

@@ -160,11 +160,12 @@ def _extend_with(
         )
         return checked_attention(attention, layer)(queries, keys, values, at, slots, window=window)
 
-    x, layers, states = model.embed(tokens, positions), cache.layers, list(cache.states)
+    x, layers = model.embed(tokens, positions), cache.layers
+    states: list[Any] = list(cache.states)
     for layer, block in enumerate(model.blocks):
         step = Step(positions, positions, partial(attend, layer))
         if states and states[layer]:
-            x, (states[layer],) = block(x, step, [states[layer]])
+            x, (states[layer],) = block(x, step, states[layer : layer + 1])  # type: ignore[arg-type]
         else:
             x, layers[layer] = block(x, step, layers[layer] or layers[block.kind.reads])
     logits = model.unembed(jnp.take(x, wanted.ravel(), axis=0, mode="fill"))

@@ -44,11 +44,8 @@ class DeltaKind(StateKind):
         return 2 * self.key_heads * self.key_width + self.value_heads * self.value_width
 
     def state_shapes(self, width: int) -> tuple[tuple[int, ...], ...]:
-        return (self.kernel - 1, self.channels), (
-            self.value_heads,
-            self.key_width,
-            self.value_width,
-        )
+        matrix = self.value_heads, self.key_width, self.value_width
+        return (self.kernel - 1, self.channels), matrix
 
     def __post_init__(self) -> None:
         super().__post_init__()

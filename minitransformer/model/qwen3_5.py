@@ -1,4 +1,4 @@
-"""Where Qwen3.5 differs from Llama: three layers in four are Gated DeltaNet, and attention is gated.
+"""Where Qwen3.5 differs from Llama: most layers are Gated DeltaNet, and attention has a gate.
 
 A DeltaNet head keeps one matrix, which maps keys to values. Each token lets it fade a little, and
 then corrects it so that the token's key gives the token's value. That is the *delta rule*.
@@ -66,6 +66,7 @@ class DeltaBlock(StateBlock):
         is_real = (jnp.arange(len(values)) < count)[:, None]
         fade, strength = jnp.where(is_real, fade, 1), jnp.where(is_real, strength, 0)
         tokens = queries, keys, values, fade[..., None], strength[..., None]
+        assert state.matrix is not None
         matrix, found = jax.lax.scan(delta_rule, state.matrix, tokens)  # a compiled `for` loop
         return found, State(recent, matrix)
 

@@ -31,10 +31,12 @@ States = tuple[State | None, ...]  # one for each layer. Empty if no layer of th
 
 
 def state_shapes(config: Config, placement: Sharding | None = None) -> Any:
+    def array(shape: tuple[int, ...]) -> Any:
+        return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=placement)
+
     def of(kind: Kind) -> State | None:
         shapes = kind.state_shapes(config.width)
-        arrays = (jax.ShapeDtypeStruct(each, jnp.float32, sharding=placement) for each in shapes)
-        return State(*arrays) if shapes else None
+        return State(*map(array, shapes)) if shapes else None
 
     return tuple(map(of, config.layer_kinds)) if config.state_bytes else ()
 
@@ -53,13 +55,13 @@ class StateBlock(Block):
         self.mlp_norm = self.norm_type(config.width, config)
         self.mlp = self.mlp_type(config, rngs)
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, x: Float[Array, "T D"], step: Step, states: Sequence[State] | None = None
     ) -> tuple[Float[Array, "T D"], list[State]]:
-        """There is a state for each sequence in the step: one in a prefill, and several in a batch."""
+        """Each sequence in the step has a state: one in a prefill, and several in a batch."""
         if states is None:
             states = [State(*map(jnp.zeros, self.kind.state_shapes(self.config.width)))]
-        return self._run(x, list(states), step.count)
+        return self._run(x, list(states), step.num_real)
 
     @jax.jit
     def _run(
@@ -81,7 +83,7 @@ class StateBlock(Block):
         raise NotImplementedError
 
     def mix(self, inputs: list[Array], state: State, count: Any) -> tuple[Array, State]:
-        """For one sequence. Only its first `count` tokens go into the state: the rest is padding."""
+        """For one sequence. The first `count` tokens go into the state. The rest are padding."""
         raise NotImplementedError
 
     def after_state(self, mixed: Array, gate: Array) -> Float[Array, "T D"]:

@@ -22,9 +22,8 @@ def read_kv(layers: Sequence[LayerCache | None], slots: Sequence[int]) -> Bytes:
     kv = [np.stack(cache)[:, :, : len(slots)].view(np.uint8) for cache in read]
     if _are_alike(layers):
         return np.stack(kv, axis=1)
-    return np.concatenate([head for each in kv for head in each.swapaxes(0, 1)], axis=-1)[
-        :, None, None
-    ]
+    heads = [head for each in kv for head in each.swapaxes(0, 1)]
+    return np.concatenate(heads, axis=-1)[:, None, None]
 
 
 def write_kv(layers: list[LayerCache | None], slots: Sequence[int], kv: Bytes) -> None:
@@ -51,7 +50,7 @@ def states_from(content: UInt8[np.ndarray, "bytes"], layout: Layout) -> Any:
     arrays = [
         jax.device_put(p.reshape(s.shape), s.sharding) for p, s in zip(parts, shapes, strict=True)
     ]
-    return structure.unflatten(arrays)
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _are_alike(layers: Sequence[LayerCache | None]) -> bool:

@@ -183,7 +183,7 @@ class Disk:
         lifetime: float | None,
         replaces: bool = True,
     ) -> bool:
-        """Returns whether the disk was full. A chunk `replaces` a shorter one that it begins with."""
+        """Returns whether the disk was full. A chunk `replaces` one that is a prefix of it."""
         is_full = False
 
         def write(start: int, tokens: list[int], path: Path) -> int:

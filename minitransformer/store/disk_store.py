@@ -56,9 +56,8 @@ class DiskStore(PagedStore):
 
     def resume_point(self, tokens: Sequence[int], scope: Scope) -> int:
         in_memory = super().resume_point(tokens, scope)
-        for file in (
-            self.disk.find_states(tokens, scope, in_memory) if self.saved.state_bytes else ()
-        ):
+        files = self.disk.find_states(tokens, scope, in_memory) if self.saved.state_bytes else ()
+        for file in files:
             length, states = file.start + file.shared, self._found.states
             if length not in states and (content := self.disk.read(file)) is not None:
                 states[length] = states_from(content, self.pool.layout)

@@ -112,5 +112,5 @@ def test_nothing_is_compiled_after_warm_up(family):
     engine = small_engine(small_model(family))
     engine.warm_up()
     with compilations() as compiled:
-        engine.generate_many([TOKENS[: 90 * n] + [n] for n in range(1, 7)], 5)
+        engine.generate_many([[*TOKENS[: 90 * n], n] for n in range(1, 7)], 5)
     assert compiled == []

@@ -177,8 +177,8 @@ def what_changed(case: Case) -> Blame:
     if difference.kind == "tools" and not place.path.startswith("tools"):  # an output's schema
         return _setting_changed((new if new.section == "tools" else old).path, "tools", place)
     if difference.kind == "tools":
-        was, now = tool_names(case.earlier.body), tool_names(case.request.body)
-        place = place if was == now else Place("tools", None, ", ".join(was), ", ".join(now))
+        had, has = tool_names(case.earlier.body), tool_names(case.request.body)
+        place = place if had == has else Place("tools", None, ", ".join(had), ", ".join(has))
         return Blame(cause, "tools", "tools come first, so all that follows them is lost", place)
     if case.prompt.rules.drops_thinking and old.kind in THINKING:
         return Blame(cause, "nothing", "this model drops the thinking of earlier turns", place)
