@@ -6,6 +6,7 @@ import time
 from functools import partial
 from itertools import count
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +18,16 @@ from minitransformer.bench.workloads import random_tokens
 from minitransformer.cli.terminal import run_command
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
-PROSE = Path(__file__).parent.parent / "docs" / "architecture.md"
 
 
 @app.command()
-def dtypes(model: str = mt.DEFAULT_MODEL, text: Path = PROSE, tokens: int = 1000) -> None:
-    """Each KV dtype's size, and its mean KL from float32 over a text's first tokens."""
-    ids = mt.load_tokenizer(model).encode(text.read_text("utf-8-sig"))[:tokens]
+def dtypes(model: str = mt.DEFAULT_MODEL, text: Path | None = None, tokens: int = 1000) -> None:
+    """Each KV dtype's size, and its mean KL from float32 over a text's first tokens.
+
+    The default text comes with Python: it is what `help("EXECUTION")` shows.
+    """
+    prose = topics["execmodel"] if text is None else text.read_text("utf-8-sig")
+    ids = mt.load_tokenizer(model).encode(" ".join(prose.split()))[:tokens]
     models = {each: mt.load(model, kv_dtype=each) for each in ("float32", "bfloat16", "int8")}
     for name, each in models.items():
         cache = mt.KVCache.empty(each.config, len(ids))

@@ -6,9 +6,9 @@ You edit your last message, and a model that used to answer at once reads the wh
 again. Nothing is broken. So far, every cache has grown by the token and could be cut back to any
 token. Many recent models are trained with layers whose caches are smaller, and some of those
 cannot. In this lesson you read three such layers, of a few lines each, weigh them, and find what
-each can reuse.
+each can reuse. Then you watch the engine reuse prefixes on a model that has such layers.
 
-You need the KV cache (lesson 4), and why only a prefix can be reused (lesson 6). Allow 30 minutes.
+You need the KV cache (lesson 4), and why only a prefix can be reused (lesson 6). Allow 45 minutes.
 Nothing is downloaded.
 
 **Predict first.** Qwen3-0.6B has 0.6 billion weights, and DeepSeek-V3 has over a thousand times as
@@ -17,12 +17,17 @@ or less than the small one's?
 """
 
 # %%
-import numpy as np
+from dataclasses import replace
 
+import numpy as np
+from flax import nnx
+
+import minitransformer as mt
 from minitransformer.checkpoints.cache_size import cache_size_from
 from minitransformer.course import cache_charts, diagrams
 from minitransformer.course.checking import check, solution
 from minitransformer.course.published import PUBLISHED
+from minitransformer.model.kinds import DeltaKind, GatedKind
 
 diagrams.kinds_of_cache()
 
@@ -132,10 +137,20 @@ r"""
 The full and the latent layer keep more with every token. The windowed and the recurrent one never
 pass a fixed size.
 
+Two more designs are common today:
+
+- **The delta rule** is a better way to update a state $S$. Our layer adds $k\, v^\top$, so if one
+  key comes twice, its two values are mixed. The delta rule first asks what the state already gives
+  for that key, and adds only the difference: $k\, (v - S^\top k)^\top$. For a key of length 1, the
+  new value then replaces the old. With fading too, this is the *Gated DeltaNet* layer of Qwen3.5.
+- **Sparse attention,** as in DeepSeek-V3.2, keeps every token's KV, but each query picks a few
+  thousand of the tokens to read. That saves time and no memory, so for reuse it is like a full
+  layer.
+
 ## Real models
 
 Here is the same count for some published models, from their settings, with 2 bytes to a number and
-4 in a state. `minitransformer size MODEL` does this for any model.
+4 in a state. `minitransformer size MODEL` does this for most models.
 """
 
 # %%
@@ -223,6 +238,95 @@ For windows there is a second way, which this package takes: keep every token's 
 skip *reading* what is behind the window. A hit can then end at any token. The window saves time,
 and no memory.
 
+## The engine on a hybrid
+
+Here is a small model with Qwen3.5's layers: three of Gated DeltaNet, and one of attention. Its
+weights are random, and it runs on the same code as the real one. Each recurrent layer's state has
+two parts. One is the matrix that you know. The other is its last three inputs, which it mixes with
+each new one.
+"""
+
+# %%
+delta = DeltaKind(kernel=4, key_heads=2, value_heads=2, key_width=16, value_width=16)
+kinds_of_layer = delta, delta, delta, GatedKind(rope_base=10_000.0, rope_width=8)
+config = mt.Config(family="qwen3_5", num_layers=4, qk_norm=True, layer_kinds=kinds_of_layer)
+model, tokenizer = mt.Transformer(config, rngs=nnx.Rngs(0)), mt.load_tokenizer("tiny")
+
+empty = mt.KVCache.empty(config, capacity=256)
+for number, (keys, state) in enumerate(zip(empty.keys, empty.states, strict=True)):
+    if state is None:
+        print(f"layer {number}: keys and values, each {keys.shape}")
+    else:
+        print(f"layer {number}: a matrix {state.matrix.shape}, and inputs {state.recent.shape}")
+
+# %% [markdown]
+r"""
+The engine's store keeps that one layer's KV for every token. It keeps a checkpoint of the states in
+three kinds of place:
+
+1. At the end of each prompt and reply, so that a conversation can go on.
+2. Every 512 tokens, so that an edit never runs more than that again. Real states are large, so they
+   may take only half of the store, and those that have never been used go first.
+3. Where a prompt parts from an earlier one, since a third is likely to part there too.
+
+**Predict first.** Three prompts share their first 1,200 tokens, and each has 100 of its own. How
+many tokens will the second reuse, and the third?
+"""
+
+# %%
+engine = mt.Engine(model, tokenizer, capacity=2048)
+shared = np.random.default_rng(3).integers(0, 256, 1200).tolist()
+
+
+def checkpoints_along(tokens):
+    """`peek` gives the last place that a prompt could resume from, so we work backwards."""
+    length = engine.store.peek(model, tokens) if tokens else 0
+    return [*checkpoints_along(tokens[: length - 1]), length] if length else []
+
+
+for own in range(3):
+    prompt = shared + [own] * 100
+    reused = engine.generate(prompt, 0).cached_tokens
+    print(
+        f"prompt {own + 1} reuses {reused:5,}, and has checkpoints at {checkpoints_along(prompt)}"
+    )
+assert reused == len(shared)
+
+# %% [markdown]
+r"""
+The first prompt could not know where the next would part from it. So the second goes back to 1,024,
+although the KV of all 1,200 tokens is stored. As it passes token 1,200 it saves a checkpoint, and
+every later prompt resumes there. An engine with checkpoints only at fixed places would run those
+176 tokens again for ever.
+
+## A state under the wrong token
+
+A state does not say how many tokens went into it, and it has the same shape after any number. So if
+an engine files it in the wrong place, nothing fails. SGLang once had that bug: the state after
+token 192 was stored as that of token 96. We plant the same one, and compare a hit with a cold run.
+"""
+
+# %%
+_, after_96 = mt.prefill(model, shared[:96], empty)
+_, after_192 = mt.prefill(model, shared[96:192], after_96)
+stored_caches = {"right": after_96, "wrong": replace(after_96, states=after_192.states)}
+
+print(f"{'state':7}{'new tokens':>11}{'reused':>8}{'largest error in the logits':>29}")
+for label, stored_cache in stored_caches.items():
+    engine.store.write(model, shared[:96], stored_cache, namespace=label)
+    for new in (1, 100):
+        hit = engine.generate(shared[: 96 + new], 1, namespace=label, max_stored=0)
+        cold = engine.generate(shared[: 96 + new], 1, use_cache=False)
+        error = abs(hit.logits - cold.logits).max()
+        print(f"{label:7}{new:11}{hit.cached_tokens:8}{error:29.2g}")
+        assert (error > 1e-3) == (label == "wrong")
+
+# %% [markdown]
+r"""
+The hit has the same size either way, so no counter would show this bug. Only the logits do, as in
+lesson 8. The error also shrinks as new tokens come, because the state fades. So test a hit with a
+short suffix as well as a long one.
+
 ## Exercise
 
 Find where a model with recurrent layers can resume. `checkpoints` lists the numbers of tokens after
@@ -249,11 +353,15 @@ r"""
 
 - A latent layer keeps less for each token. A windowed or recurrent one keeps a fixed amount in all.
 - A cache of a fixed size can be continued, but not cut back. After an edit it needs a checkpoint.
+- A good engine saves checkpoints at the ends of requests, at intervals, and where prompts part.
 - With such a model, it matters even more that you only append to a conversation.
 
 **To read.** DeepSeek-AI, [DeepSeek-V2](https://arxiv.org/abs/2405.04434), section 2.1, on latents.
-Katharopoulos and others, [Transformers are RNNs](https://arxiv.org/abs/2006.16236). Pan and others,
+Katharopoulos and others, [Transformers are RNNs](https://arxiv.org/abs/2006.16236). Yang and
+others, [Gated Delta Networks](https://arxiv.org/abs/2412.06464). Pan and others,
 [Marconi](https://arxiv.org/abs/2411.19379), on where to keep checkpoints. In the package:
+[qwen3_5.py](../minitransformer/model/qwen3_5.py),
+[saved_states.py](../minitransformer/store/saved_states.py) and
 [cache_size.py](../minitransformer/checkpoints/cache_size.py).
 
 Next: [13. Why are my reads 0?](13_reads.ipynb) · [All lessons](README.md)

@@ -236,8 +236,7 @@ for name, arrange in arrangements.items():
 r"""
 A shuffle or a timestamp makes caching cost more than it would to switch it off. Three fixed sets of
 examples cost almost as little as one, since each set is still read again within five minutes.
-`explain` reports their two extra writes all the same. It also finds `expired` among the shuffles,
-where an order came again by chance, but too late.
+`explain` reports their two extra writes all the same, since one order would be cheaper still.
 
 ## Your own traffic
 

@@ -16,7 +16,7 @@ LARGE = 8  # times the usual size of a key's number
 def shrink_key_biases(model: Transformer) -> None:
     """Changes the model's weights. A norm on the keys would undo it, and leaves no such outlier."""
     config = model.config
-    if config.qkv_bias and not config.qk_norm:
+    if config.family == "llama" and config.qkv_bias and not config.qk_norm:
         for block in model.blocks:
             _shrink(block)
 

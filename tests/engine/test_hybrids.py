@@ -50,6 +50,7 @@ def test_a_template_that_drops_the_last_thinking_still_reuses_the_conversation()
         assert_equals_cold(engine, engine.tokenizer.encode_chat(turns), kept)
 
 
+@pytest.mark.slow
 def test_an_explicit_cache_is_written_whole_and_read_at_its_state():
     engine = hybrid()
     model, store, empty = engine.model, engine.store, mt.KVCache.empty(engine.model.config, 64)
@@ -63,6 +64,7 @@ def test_an_explicit_cache_is_written_whole_and_read_at_its_state():
         assert_close(mt.prefill(model, TOKENS[length:45], found)[0], model(TOKENS[:45])[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "at_a_fork"), [("qwen3_5", 512), ("gemma4", 600)])
 def test_a_later_run_resumes_from_the_disk(tmp_path, family, at_a_fork):
     def engine():
@@ -74,6 +76,7 @@ def test_a_later_run_resumes_from_the_disk(tmp_path, family, at_a_fork):
     assert_equals_cold(engine(), [*TOKENS[:600], 0, 0], at_a_fork)
 
 
+@pytest.mark.slow
 def test_a_damaged_state_is_a_miss_and_the_one_before_it_serves(tmp_path):
     hybrid(directory=tmp_path).warm(TOKENS[:512])
     earlier = set(tmp_path.rglob("*.safetensors"))
@@ -83,6 +86,7 @@ def test_a_damaged_state_is_a_miss_and_the_one_before_it_serves(tmp_path):
     assert_equals_cold(hybrid(directory=tmp_path), TOKENS[:530], 512)
 
 
+@pytest.mark.slow
 def test_the_servers_usage_is_the_work_that_was_skipped_and_states_expire_on_disk(tmp_path):
     engine, clock = hybrid(ttl=None, directory=tmp_path), Clock()
     server = LocalServer(engine, "tiny", clock=clock)

@@ -17,9 +17,10 @@ from tests.helpers import (
 )
 
 TOKENS, HYBRIDS = random_tokens(150), ["lfm2", "qwen3_5"]
+QWEN_FIRST = ["qwen3_5", *(pytest.param(n, marks=pytest.mark.slow) for n in ("lfm2", "gemma4"))]
 
 
-@pytest.mark.parametrize("family", NEWER_FAMILIES)
+@pytest.mark.parametrize("family", QWEN_FIRST)
 def test_prefill_and_decode_equal_the_plain_pass_and_leave_the_cache_usable(family):
     model = small_model(family)
     expected, empty = model(TOKENS[:60]), mt.KVCache.empty(model.config, 64)
@@ -44,6 +45,7 @@ def test_a_hit_on_a_prompts_end_is_bit_identical(family):
     assert_identical(hit.logits, cold.logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", [None, SMALL_ACCELERATOR], ids=["cpu", "accelerator"])
 @pytest.mark.parametrize("family", NEWER_FAMILIES)
 def test_a_batch_that_is_preempted_writes_what_the_plain_pass_would(family, tuning):
@@ -69,6 +71,7 @@ def capped(pool, slots):
     return lambda layout, least, _, in_use: resize(layout, least, slots // pool.page_size, in_use)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "int8"])
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
 def test_narrow_kv_is_near_the_plain_pass(family, kv_dtype):
