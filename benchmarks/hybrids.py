@@ -67,13 +67,15 @@ def speed(shape: str, rounds: int = 3) -> None:
 
 
 @app.command()
-def groups(shape: str) -> None:
+def groups(shape: str, store_mb: int = 1024) -> None:
     """64 requests in 8 groups that take turns, with 1,500 shared tokens and 700 of their own.
 
-    The model has that shape's KV and states, but narrow matrices. Hits depend on nothing else.
+    The model has that shape's KV and states, but narrow matrices, which hits do not depend on.
     """
-    narrow = {"intermediate_size": 64, "vocab_size": 258, "hidden_size": 64}
-    engine, _ = _both(shape, **({} if shape == "LFM2-350M" else narrow))
+    narrow = {"intermediate_size": 64, "vocab_size": 258}
+    if shape == "Qwen3.5-0.8B":  # LFM2's states are as wide as the model
+        narrow["hidden_size"] = 64
+    engine, _ = _both(shape, store_mb, **narrow)
     prompts = [
         [*random_tokens(1500, seed=n % 8), n, *random_tokens(699, seed=8 + n)] for n in range(64)
     ]
@@ -83,8 +85,8 @@ def groups(shape: str) -> None:
     print(f"{sum(map(bool, cached))} of 64 hit, and {cached.count(1500)} reuse all 1,500")
 
 
-def _both(shape: str, **changes: int) -> tuple[mt.Engine, Peer]:
-    """Our engine, with the default store, on the weights of a transformers model."""
+def _both(shape: str, store_mb: int = 1024, **changes: int) -> tuple[mt.Engine, Peer]:
+    """Our engine, on the weights of a transformers model."""
     if shape not in SHAPES:
         raise ValueError(f"the shape must be {' or '.join(SHAPES)}, not {shape!r}")
     config = transformers.AutoConfig.for_model(**SHAPES[shape] | changes)
@@ -94,7 +96,8 @@ def _both(shape: str, **changes: int) -> tuple[mt.Engine, Peer]:
         model = mt.load(folder)
     tokenizer = tiny_tokenizer()
     tokenizer.end_tokens = frozenset()
-    return mt.Engine(model, tokenizer, store=mt.PrefixStore(ttl=None), capacity=8192), Peer(theirs)
+    store = mt.PrefixStore(store_mb * 2**20, ttl=None)
+    return mt.Engine(model, tokenizer, store=store, capacity=8192), Peer(theirs)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import re
 import time
-import tomllib
 from pathlib import Path
 from typing import Annotated
 
@@ -20,11 +19,6 @@ _MACHINE_PATH = re.compile(
 )
 
 
-def repository() -> str:
-    settings = tomllib.loads((LESSONS.parent / "pyproject.toml").read_text(encoding="utf-8"))
-    return settings["tool"]["minitransformer"]["repository"]
-
-
 def notebook_path(source: Path) -> Path:
     return LESSONS / f"{source.stem}.ipynb"
 
@@ -33,7 +27,6 @@ def from_source(source: Path) -> nbformat.NotebookNode:
     """The lesson's cells, with the shared set-up cell after its opening text."""
     cells = jupytext.read(source, fmt="py:percent").cells
     setup = (LESSONS / "setup_cell.py").read_text(encoding="utf-8").strip()
-    setup = setup.replace('REPOSITORY = ""', f'REPOSITORY = "{repository()}"')
     cells.insert(1, nbformat.v4.new_code_cell(setup))
     for number, cell in enumerate(cells):
         cell.id = f"cell-{number}"  # the same on every build, for small diffs
@@ -76,7 +69,7 @@ def store(notebook: nbformat.NotebookNode, source: Path) -> None:
     notebook.metadata.pop("widgets", None)
     for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
         if any("widget" in kind for kind in output.get("data", {})):  # it needs a live kernel
-            output.data = {"text/plain": "Run this cell to get the sliders."}
+            output.data = {"text/plain": "The sliders appear only in a running notebook."}
     notebook.metadata["built_text"] = text_digest(notebook)
     nbformat.write(notebook, notebook_path(source))
     if source.stem == "06_prefixes":  # its map is the README's figure

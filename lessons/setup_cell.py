@@ -1,13 +1,29 @@
-# Set-up. After `make lessons` it only prints your device. On Colab or Kaggle it also installs
-# the package, for which it needs the git address of the repository that you got this lesson from.
-# A restart of the kernel forgets everything. After one, run the cells again from this one down.
+# Run each cell with Shift+Enter, starting with this one. It installs the package if that is
+# missing, as on Colab or Kaggle, and prints your device. A restart of the kernel forgets
+# everything. After one, run the cells again from this one down.
 import importlib.metadata
 import importlib.util
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-REPOSITORY = ""
+REPOSITORY = ""  # the git address of the project
+
+
+def fetch(folder):
+    if Path("minitransformer.zip").exists():
+        return shutil.unpack_archive("minitransformer.zip")
+    address = REPOSITORY
+    if not address and "google.colab" in sys.modules:
+        address = input("Paste the project's git address, or press Enter if it has none: ").strip()
+    if not address:
+        raise RuntimeError(
+            "This lesson needs the rest of the project. Download minitransformer.zip from the "
+            "website's page 'Run it', put it beside this notebook (on Colab, upload it under "
+            "Files), and run this cell again. Or set REPOSITORY above to the project's git address."
+        )
+    subprocess.run(["git", "clone", "--quiet", "--", address, folder], check=True)
 
 
 def install(*packages):
@@ -23,11 +39,10 @@ def install(*packages):
 
 
 checkout = Path("minitransformer-source").absolute()
-if importlib.util.find_spec("minitransformer") is None:
-    if not REPOSITORY:
-        raise RuntimeError("Set REPOSITORY above to the repository's git address, and run again.")
+package = importlib.util.find_spec("minitransformer")
+if package is None or package.origin is None:  # the second is just a folder of that name
     if not checkout.exists():
-        subprocess.run(["git", "clone", "--quiet", REPOSITORY, checkout], check=True)
+        fetch(checkout)
     old, new = install(checkout, "anthropic", "openai", "ipywidgets")
     # pip keeps a supported JAX. Another JAX needs its own plugin, or it would lose the accelerator.
     plugins = {"jax-cuda12-plugin": "cuda12", "jax-cuda13-plugin": "cuda13", "libtpu": "tpu"}

@@ -1,5 +1,6 @@
 """The frame that every figure shares."""
 
+import copy
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -16,3 +17,22 @@ def new_figure(panels: int, stacked: bool = False, **options: Any) -> tuple[Figu
         axes.grid(color="0.92")
         axes.set_axisbelow(True)
     return figure, row
+
+
+def in_one_column(figure: Figure) -> Figure | None:
+    """A copy with its panels one above another, if they are side by side."""
+    if not any(place.get_gridspec().ncols > 1 for place in _panels(figure).values()):
+        return None
+    panels = _panels(figure := copy.deepcopy(figure))
+    figure.set_size_inches(5, 4.2 * len(panels))
+    for axes, place in zip(panels, figure.add_gridspec(len(panels), 1), strict=True):
+        axes.set_subplotspec(place)
+        axes.tick_params(labelleft=True)
+    for text in (*figure.texts, *(axes.title for axes in panels)):
+        text.set_wrap(True)
+    return figure
+
+
+def _panels(figure: Figure) -> dict[Axes, Any]:
+    """Each one's place in the grid. A colour bar has none."""
+    return {axes: place for axes in figure.axes if (place := axes.get_subplotspec())}

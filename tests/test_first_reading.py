@@ -12,7 +12,7 @@ from tests.helpers import small_engine, small_model
 
 PACKAGE = Path(mt.__file__).parent
 PAGE = (PACKAGE.parent / "docs/architecture.md").read_text("utf-8").split("## The rest")[0]
-ROWS = re.findall(r"^\| `([\w/]+\.py)` \|([^|]*)\|", PAGE, re.MULTILINE)
+ROWS = re.findall(r"^\| \[`([\w/]+\.py)`\]\S* \|([^|]*)\|", PAGE, re.MULTILINE)
 PLACED = {file for file, _ in ROWS}
 
 

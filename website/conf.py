@@ -6,13 +6,11 @@ from typing import Any
 from docutils import nodes
 from latex2mathml.converter import convert
 
-from lessons.build import repository
-
 project = html_title = "minitransformer"
 extensions = ["myst_nb", "sphinx.ext.autodoc"]
 nb_execution_mode = "off"  # the notebooks are stored with their output
 nb_merge_streams = True
-myst_enable_extensions = ["dollarmath"]
+myst_enable_extensions = ["attrs_block", "dollarmath"]
 myst_dmath_allow_digits = myst_dmath_allow_space = False  # so that prices stay prices
 myst_heading_anchors = 3
 default_role = "literal"  # docstrings put code between single backticks, as Markdown does
@@ -23,9 +21,8 @@ html_theme = "furo"
 html_static_path, html_css_files = ["static"], ["site.css"]
 html_show_copyright = html_copy_source = False
 html_math_renderer = "mathml"
-html_theme_options = {
-    "announcement": f'<a href="{repository()}">Get the code</a>' if repository() else ""
-}
+html_js_files = ["to_the_match.js"]
+html_use_index = False  # the search and the glossary do its job
 
 
 def setup(app: Any) -> None:

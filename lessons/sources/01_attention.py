@@ -9,7 +9,7 @@ alone. Attention is the single exception: the one place where a token can learn 
 cache in this course relies on one rule of attention: a token can look only at earlier ones.
 
 You need Python and a little NumPy, and to know what a dot product and a matrix product are. Allow
-25 minutes. Run each cell with Shift+Enter.
+25 minutes.
 
 **Predict first.** A model has read "the cat sat on the", and has worked out how much each of those
 five tokens attends to each other one. Now " mat" is appended. Of the 25 numbers that it had
@@ -50,8 +50,9 @@ Token $i$ gives token $j$ a *score*: the dot product of its query with that toke
 is the average of the values under those weights.
 
 $$s_{ij} = \frac{q_i \cdot k_j}{\sqrt{H}} \qquad
-w_{ij} = \frac{e^{s_{ij}}}{\sum_{m \le i} e^{s_{im}}} \qquad
-\text{output}_i = \sum_{j \le i} w_{ij}\, v_j$$
+w_{ij} = \frac{e^{s_{ij}}}{\sum_{m \le i} e^{s_{im}}}$$
+
+$$\text{output}_i = \sum_{j \le i} w_{ij}\, v_j$$
 
 Why $\sqrt{H}$? A dot product adds up $H$ terms. If each is about 1 in size, with a random sign,
 they partly cancel, and the sum's typical size is $\sqrt{H}$. Without the division, wider heads
@@ -263,5 +264,7 @@ section 3.2. Olsson and others,
 [In-context Learning and Induction Heads](https://arxiv.org/abs/2209.11895), on the third habit.
 In the package: [attention.py](../minitransformer/model/attention.py).
 
-Next: [2. What is in a transformer?](02_transformer.ipynb) · [All lessons](README.md)
+Next: [2. What is in a transformer?](02_transformer.ipynb) ·
+[Written problems](problems.md#1-attention) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

@@ -116,8 +116,11 @@ information.
 Take two of a vector's numbers as a point $(a, b)$ in a plane. Rotate that point about the origin,
 by an angle that is proportional to the token's position:
 
-$$(a, b) \;\to\; (a \cos\theta - b \sin\theta,\ \ b \cos\theta + a \sin\theta),
-\qquad \theta = \text{position} \times \text{speed}.$$
+$$a \;\to\; a \cos\theta - b \sin\theta$$
+
+$$b \;\to\; b \cos\theta + a \sin\theta$$
+
+$$\theta = \text{position} \times \text{speed}.$$
 
 Do that to both queries and keys. A dot product depends on the angle *between* two vectors, so a
 score now depends on how far apart the two tokens are, and not on where the two of them stand.
@@ -311,5 +314,7 @@ others, [RoFormer](https://arxiv.org/abs/2104.09864). In the package:
 [layers.py](../minitransformer/model/layers.py), [block.py](../minitransformer/model/block.py) and
 [transformer.py](../minitransformer/model/transformer.py).
 
-Next: [3. Is twice the prompt four times the work?](03_scaling.ipynb) · [All lessons](README.md)
+Next: [3. Is twice the prompt four times the work?](03_scaling.ipynb) ·
+[Written problems](problems.md#2-the-transformer) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

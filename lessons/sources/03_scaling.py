@@ -9,7 +9,7 @@ device, and find out where the short version goes wrong.
 
 All that you need of lesson 1 is this: in attention, each token's *query* meets the *key* of each
 token up to itself, and the resulting scores set how much it takes of those tokens' *values*. Allow
-35 minutes, and close other busy programs, since cells here take timings.
+35 minutes. If you run it, close other busy programs first, since it takes timings.
 
 **Predict first.** A large model, with $d = 4{,}096$, reads a prompt of 1,024 tokens and then one of
 2,048. Is the second about 2, 3 or 4 times the work?
@@ -190,13 +190,13 @@ A grey line is the same experiment on a device recorded in the repository. A fas
 a line down, but does not change where its slope is heading. Slopes in $n$ are fitted to the three
 largest sizes, because at small ones the fixed cost of starting a computation flattens the line.
 
-**On the left**, the slope in $n$ approaches 2 once the prompt is long enough to keep your device
-busy. Attention really is quadratic.
+**In the first panel**, the slope in $n$ approaches 2 once the prompt is long enough to keep your
+device busy. Attention really is quadratic.
 
-**On the right**, the prompt stays at 2,048 tokens, and $d$ grows as it does in real models: by more
-heads of the same width. Each head does the same work as the next, so the slope in $d$ is close to
-1. Those are the two halves of $O(n^2 d)$. (On a CPU the line may steepen a little where the scores
-no longer fit in the processor's cache.)
+**In the second**, the prompt stays at 2,048 tokens, and $d$ grows as it does in real models: by
+more heads of the same width. Each head does the same work as the next, so the slope in $d$ is close
+to 1. Those are the two halves of $O(n^2 d)$. (On a CPU the line may steepen a little where the
+scores no longer fit in the processor's cache.)
 
 **Predict again.** There is another way to double $d$: keep the number of heads, and make each twice
 as wide. The FLOPs double as before. Does the time?
@@ -226,10 +226,10 @@ charts.model_growth(whole, config)
 
 # %% [markdown]
 r"""
-The left line bends. The right panel shows its slope between each size and the next. The dotted
-curve is the slope that the counts predict, out to much longer prompts: nearly linear at first, and
-on its way to quadratic. On an accelerator (a GPU or TPU), fixed costs can bend the measured slopes
-away from it.
+The line in the first panel bends. The second shows its slope between each size and the next. The
+dotted curve is the slope that the counts predict, out to much longer prompts: nearly linear at
+first, and on its way to quadratic. On an accelerator (a GPU or TPU), fixed costs can bend the
+measured slopes away from it.
 
 We can also find the crossover from the times, by fitting $a\,n + b\,n^2$ and asking where the two
 terms are equal.
@@ -301,5 +301,7 @@ r"""
 count. Dao and others, [FlashAttention](https://arxiv.org/abs/2205.14135), on why attention's time
 goes to memory. In the package: [costs.py](../minitransformer/model/costs.py).
 
-Next: [4. What can be kept between tokens?](04_kv_cache.ipynb) · [All lessons](README.md)
+Next: [4. What can be kept between tokens?](04_kv_cache.ipynb) ·
+[Written problems](problems.md#3-scaling) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

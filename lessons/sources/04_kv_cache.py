@@ -190,8 +190,9 @@ Let $n$ be the number of tokens so far (the *context*), $d$ the model's width an
 a layer. Each weight costs a token 2 FLOPs (a multiply and an add), and each pair of tokens costs
 $4d$, as lesson 3 derives. So one step costs, per layer,
 
-$$\text{without a cache: } 2nW + 4d\,\frac{n(n+1)}{2} \qquad\qquad
-\text{with one: } 2W + 4dn .$$
+$$\text{without a cache: } 2nW + 4d\,\frac{n(n+1)}{2}$$
+
+$$\text{with one: } 2W + 4dn .$$
 
 The cache removes one factor of $n$, and not both. The new query must still meet every old key. Let
 us time it, on four of SmolLM2's layers.
@@ -203,7 +204,7 @@ charts.decode_steps(step_against_context(random_model(plan.config), plan.context
 
 # %% [markdown]
 r"""
-On the left, the gap widens as the context grows. The right panel has the lower line alone, on
+In the first panel, the gap widens as the context grows. The second has the lower line alone, on
 ordinary axes. A cached step is cheap, but it is not constant: long conversations slow down. The
 faster the device, the longer the context that it takes to show this.
 
@@ -217,7 +218,9 @@ so a decode step is called *memory-bound*. Lesson 16 measures both.
 The cache saves time by using memory. Each layer keeps a key and a value for each of its key/value
 heads, so one token takes
 
-$$2 \times \text{layers} \times \text{KV heads} \times H \times \text{bytes per number}.$$
+$$2 \times \text{layers} \times \text{KV heads} \times H$$
+
+numbers, times the bytes that each number takes.
 
 **Predict again.** A model has 8 billion weights, which take 16 GB. How many conversations of 8,192
 tokens does it take for their caches to outweigh it: about 15, 1,500 or 150,000?
@@ -303,5 +306,6 @@ Ainslie and others, [GQA](https://arxiv.org/abs/2305.13245). In the package: `Bl
 [block.py](../minitransformer/model/block.py).
 
 Next: [5. How is a KV cache written in JAX?](05_jax.ipynb) ·
+[Written problems](problems.md#4-the-kv-cache) · [Glossary](glossary.md) ·
 [All lessons](README.md)
 """

@@ -442,5 +442,7 @@ It differs from yours in four ways, each for speed or safety.
 [buffer donation](https://docs.jax.dev/en/latest/buffer_donation.html). In the package:
 [cache.py](../minitransformer/model/cache.py) and [block.py](../minitransformer/model/block.py).
 
-Next: [6. Why only prefixes?](06_prefixes.ipynb) · [All lessons](README.md)
+Next: [6. Why only prefixes?](06_prefixes.ipynb) ·
+[Written problems](problems.md#5-jax) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

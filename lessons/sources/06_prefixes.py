@@ -60,9 +60,10 @@ everything after it. Nothing before it ever is.
 
 ## The map
 
-That says what *may* change. Let us see what does, in a trained model. **Put in your own prompt and
-edit**, and run the next two cells again as often as you like. The map has room for the first 512
-tokens. A token that is only a part of a character, as of an emoji, is labelled by its id.
+That says what *may* change. Let us see what does, in a trained model. If you are running the
+notebook, **put in your own prompt and edit**, and run the next two cells again. The map has room
+for the first 512 tokens. A token that is only a part of a character, as of an emoji, is labelled by
+its id.
 """
 
 # %% tags=["yours"]
@@ -273,5 +274,7 @@ r"""
 a key. Yao and others, [CacheBlend](https://arxiv.org/abs/2405.16444), on reusing middles
 approximately. In the package: [radix.py](../minitransformer/store/radix.py).
 
-Next: [7. What does a hit save?](07_hits.ipynb) · [All lessons](README.md)
+Next: [7. What does a hit save?](07_hits.ipynb) ·
+[Written problems](problems.md#6-prefixes) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

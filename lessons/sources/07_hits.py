@@ -79,8 +79,9 @@ The **matrices** cost the same for every token. A hit runs $s$ tokens in place o
 triangle with a row for each token. A hit skips the top $p$ rows, but those are the short ones. Each
 of the $s$ rows that remain still reaches back across the whole prefix:
 
-$$\text{cold: } \frac{(p+s)(p+s+1)}{2} \text{ pairs} \qquad\qquad
-\text{hit: } s\,p + \frac{s(s+1)}{2} \text{ pairs}.$$
+$$\text{cold: } \frac{(p+s)(p+s+1)}{2} \text{ pairs}$$
+
+$$\text{hit: } s\,p + \frac{s(s+1)}{2} \text{ pairs}.$$
 """
 
 # %%
@@ -120,8 +121,8 @@ Three things to see. On a GPU, fixed costs can hide them at the shorter prefixes
 - The longer the prefix and the shorter the suffix, the larger the gain. So a claim such as "caching
   makes it 16 times faster" means nothing without both lengths.
 - The hit's line is not flat. A stored prefix is not free: every new token attends to all of it.
-- In the right panel, the gain at 4,000 usually falls short of what we counted in FLOPs. The 200 new
-  tokens are padded to one of the few sizes that are compiled, and every call has a fixed cost.
+- In the second panel, the gain at 4,000 usually falls short of what we counted in FLOPs. The 200
+  new tokens are padded to one of the few sizes that are compiled, and every call has a fixed cost.
 
 ## The rest of the reply
 
@@ -151,8 +152,8 @@ a reply of $m$ tokens, is
 
 $$\frac{P_\text{cold} - P_\text{hit}}{P_\text{cold} + (m - 1)\,D}.$$
 
-That is the curve on the right. "Caching cuts latency by 80%" can be true for a long prompt with a
-short reply, and is not true for a long reply.
+That is the curve in the second panel. "Caching cuts latency by 80%" can be true for a long prompt
+with a short reply, and is not true for a long reply.
 
 ## On a real prompt
 
@@ -243,5 +244,7 @@ r"""
 others, [PagedAttention](https://arxiv.org/abs/2309.06180), on sharing KV without copying it. In
 the package: `borrow` in [paged_store.py](../minitransformer/store/paged_store.py).
 
-Next: [8. Does caching change the answer?](08_same_answer.ipynb) · [All lessons](README.md)
+Next: [8. Does caching change the answer?](08_same_answer.ipynb) ·
+[Written problems](problems.md#7-hits) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

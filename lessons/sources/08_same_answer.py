@@ -259,5 +259,7 @@ r"""
 **To read.** Goldberg, *What Every Computer Scientist Should Know About Floating-Point Arithmetic*
 (1991). In the package: [how its own cache is tested](../docs/correctness.md).
 
-Next: [9. How does a server share and forget?](09_sharing.ipynb) · [All lessons](README.md)
+Next: [9. How does a server share and forget?](09_sharing.ipynb) ·
+[Written problems](problems.md#8-the-same-answer) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

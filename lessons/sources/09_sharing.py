@@ -46,8 +46,8 @@ each token a node, whose children are the tokens that have followed it. To look 
 down from the root until the path ends. To store it, keep walking, and add the nodes that are
 missing. In a server, each node would point to its token's KV.
 
-**Put in prompts of your own**, if you like. We use up to 500 tokens of each. This lesson's model,
-`tiny`, has a token for each byte, so a letter such as "é" is two.
+If you are running the notebook, you can **put in prompts of your own**. We use up to 500 tokens of
+each. This lesson's model, `tiny`, has a token for each byte, so a letter such as "é" is two.
 """
 
 # %% tags=["yours"]
@@ -307,5 +307,7 @@ others, [PagedAttention](https://arxiv.org/abs/2309.06180). Qin and others,
 [block_hash.py](../minitransformer/store/block_hash.py) and
 [queues.py](../minitransformer/engine/queues.py).
 
-Next: [10. How does one device serve many people?](10_batches.ipynb) · [All lessons](README.md)
+Next: [10. How does one device serve many people?](10_batches.ipynb) ·
+[Written problems](problems.md#9-sharing) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

@@ -273,5 +273,7 @@ others, [Sarathi-Serve](https://arxiv.org/abs/2403.02310), on chunked prefill. I
 [pages.py](../minitransformer/store/pages.py) and
 [scheduler.py](../minitransformer/engine/scheduler.py).
 
-Next: [11. Can the cache be smaller?](11_smaller.ipynb) · [All lessons](README.md)
+Next: [11. Can the cache be smaller?](11_smaller.ipynb) ·
+[Written problems](problems.md#10-batches) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

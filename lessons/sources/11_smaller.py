@@ -281,5 +281,6 @@ r"""
 [packing.py](../minitransformer/kernels/packing.py).
 
 Next: [12. Why does my new model reprocess everything?](12_other_caches.ipynb) ·
+[Written problems](problems.md#11-smaller-caches) · [Glossary](glossary.md) ·
 [All lessons](README.md)
 """

@@ -64,9 +64,9 @@ def full(x, kept):
 
 # %% [markdown]
 r"""
-A **windowed** layer is the same, but keeps only the latest few tokens. Lesson 11 showed that such a
-window harms a model that was trained without one. These models are trained with it, and most also
-have some full layers, to carry what lies further back.
+A **windowed** layer is the same, but keeps only the latest few tokens, which are its *sliding
+window*. Lesson 11 showed that such a window harms a model that was trained without one. These
+models are trained with it, and most also have some full layers, to carry what lies further back.
 """
 
 # %%
@@ -364,5 +364,7 @@ others, [Gated Delta Networks](https://arxiv.org/abs/2412.06464). Pan and others
 [saved_states.py](../minitransformer/store/saved_states.py) and
 [cache_size.py](../minitransformer/checkpoints/cache_size.py).
 
-Next: [13. Why are my reads 0?](13_reads.ipynb) · [All lessons](README.md)
+Next: [13. Why are my reads 0?](13_reads.ipynb) ·
+[Written problems](problems.md#12-other-caches) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

@@ -352,5 +352,7 @@ The server stops with this notebook's kernel. To try your own program on a real 
 [what is modelled](../docs/providers.md), [rules.py](../minitransformer/providers/rules.py), and
 [lesson 6](06_prefixes.ipynb) for why only a prefix will do.
 
-Next: [14. When does caching lose money?](14_money.ipynb) · [All lessons](README.md)
+Next: [14. When does caching lose money?](14_money.ipynb) ·
+[Written problems](problems.md#13-reads) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

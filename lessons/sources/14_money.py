@@ -240,10 +240,9 @@ examples cost almost as little as one, since each set is still read again within
 
 ## Your own traffic
 
-Here is the calculator for one pattern, and then the same with sliders, which appear when you run
-the cell. `minutes` is the gap between requests. With `bursts`, ten requests come one straight after
-another, and the gap is between one such burst and the next. In a terminal, this is
-[`minitransformer cost`](../docs/bill.md).
+Here is the calculator for one pattern, and then the same with sliders. `minutes` is the gap between
+requests. With `bursts`, ten requests come one straight after another, and the gap is between one
+such burst and the next. In a terminal, this is [`minitransformer cost`](../docs/bill.md).
 """
 
 # %%
@@ -295,5 +294,6 @@ r"""
 [prices.py](../minitransformer/providers/prices.py).
 
 Next: [15. Why does attention need no n² memory?](15_flash_attention.ipynb) ·
+[Written problems](problems.md#14-money) · [Glossary](glossary.md) ·
 [All lessons](README.md)
 """

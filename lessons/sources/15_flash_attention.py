@@ -355,5 +355,7 @@ r"""
 [tiled.py](../minitransformer/kernels/tiled.py) and
 [batched.py](../minitransformer/kernels/batched.py).
 
-Next: [16. What does a GPU change?](16_gpu.ipynb) · [All lessons](README.md)
+Next: [16. What does a GPU change?](16_gpu.ipynb) ·
+[Written problems](problems.md#15-flashattention) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

@@ -140,7 +140,7 @@ speed_charts.roofline({"One matrix": time_one_matrix(), "The model": (step_timin
 
 # %% [markdown]
 r"""
-On the left is the roofline's shape. With one token the product is memory-bound, and a few more
+The first panel has the roofline's shape. With one token the product is memory-bound, and a few more
 tokens add little time. Past the corner it is compute-bound, and its time grows in step with the
 tokens. Near the corner it is above both limits, since a device seldom fetches and computes at full
 speed at once.
@@ -199,15 +199,15 @@ speed_charts.throughput_against_latency(
 
 # %% [markdown]
 r"""
-The number at each point is the batch's size. The left panel is your device, with short contexts.
+The number at each point is the batch's size. The first panel is your device, with short contexts.
 Throughput grows much faster than latency does. On a CPU the line is uneven, since some sizes of
 batch suit its matrix code better than others.
 
-The right panel goes on to far larger batches, on the H100. At first the latency hardly moves. Later
-the KV outweighs the weights, and each new sequence slows everyone down for a small gain. The lines
-end where its memory is full, and with long contexts that comes early. So on a GPU, the size of the
-KV cache decides what a token costs. That is why pages, shared prefixes and smaller caches matter
-(lessons 10 to 12).
+The second panel goes on to far larger batches, on the H100. At first the latency hardly moves.
+Later the KV outweighs the weights, and each new sequence slows everyone down for a small gain. The
+lines end where its memory is full, and with long contexts that comes early. So on a GPU, the size
+of the KV cache decides what a token costs. That is why pages, shared prefixes and smaller caches
+matter (lessons 10 to 12).
 
 ### Exercise
 
@@ -430,5 +430,7 @@ and others, [Megatron-LM](https://arxiv.org/abs/1909.08053), section 3. Leviatha
 [costs.py](../minitransformer/model/costs.py) and
 [sharding.py](../minitransformer/model/sharding.py).
 
-Next: [17. How do many servers share prefixes?](17_replicas.ipynb) · [All lessons](README.md)
+Next: [17. How do many servers share prefixes?](17_replicas.ipynb) ·
+[Written problems](problems.md#16-gpus) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

@@ -276,5 +276,6 @@ others, [DistServe](https://arxiv.org/abs/2401.09670), on disaggregation. In the
 [routing.py](../minitransformer/traffic/routing.py) and
 [disk_store.py](../minitransformer/store/disk_store.py).
 
-That is the last lesson. [All lessons](README.md)
+That is the last lesson. [Written problems](problems.md#17-replicas) · [Glossary](glossary.md) ·
+[All lessons](README.md)
 """

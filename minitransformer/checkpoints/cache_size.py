@@ -16,6 +16,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from minitransformer.checkpoints.cache_contents import Vectors
 from minitransformer.checkpoints.cache_layouts import (
     CHUNKED,
     HYBRID,
@@ -41,6 +42,9 @@ class Layer:
     token_bytes: int = 0  # for each token that it keeps
     window: int | None = None
     state_bytes: int = 0
+    heads: int = 0  # what `token_bytes` is made of: in each head, a vector of each width
+    widths: tuple[int, ...] = ()
+    index_width: int = 0  # and one index key, if it has one
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class CacheSize:
 def cache_size(name: str | Path, kv_dtype: str) -> CacheSize:
     """Of a named shape, a hub id, a folder, or a config.json."""
     if isinstance(name, str) and (config := SHAPES.get(name)):
-        layer = Layer("full", 2 * config.num_kv_heads * vector_bytes(config.head_width, kv_dtype))
+        layer = _keeping(Vectors(config.num_kv_heads, (config.head_width,) * 2), kv_dtype)
         return CacheSize(Counter({layer: config.num_layers}), None)
     if not os.path.isfile(name):
         name = checkpoint_folder(name, ["config.json"]) / "config.json"
@@ -127,12 +131,17 @@ def _layer(model: ModelType, settings: Settings, layer_type: str, kv_dtype: str)
 
 
 def _attention_layer(model: ModelType, settings: Settings, layer_type: str, kv_dtype: str) -> Layer:
-    vectors = model.attention(settings)
-    token_bytes = vectors.heads * sum(vector_bytes(width, kv_dtype) for width in vectors.widths)
-    if layer_type == INDEXED:
-        token_bytes += vector_bytes(size(settings, "index_head_dim"), kv_dtype)
+    index_width = size(settings, "index_head_dim") if layer_type == INDEXED else 0
     has_a_window = layer_type in _WINDOW_SETTINGS
     window = size(settings, _WINDOW_SETTINGS[layer_type]) if has_a_window else None
-    if vectors.is_latent:
-        return Layer("latent", token_bytes, window)
-    return Layer("windowed" if window else "full", token_bytes, window)
+    return _keeping(model.attention(settings), kv_dtype, window, index_width)
+
+
+def _keeping(
+    vectors: Vectors, kv_dtype: str, window: int | None = None, index_width: int = 0
+) -> Layer:
+    heads, widths = vectors.heads, vectors.widths
+    token_bytes = heads * sum(vector_bytes(width, kv_dtype) for width in widths)
+    token_bytes += vector_bytes(index_width, kv_dtype) if index_width else 0
+    kind = "latent" if vectors.is_latent else "windowed" if window else "full"
+    return Layer(kind, token_bytes, window, heads=heads, widths=widths, index_width=index_width)

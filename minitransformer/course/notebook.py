@@ -19,6 +19,7 @@ from minitransformer.bench.environment import describe_environment
 from minitransformer.bench.results import SuiteResult, read_result
 from minitransformer.bench.tables import device_name
 from minitransformer.devices import share_the_gpu
+from minitransformer.plotting import in_one_column
 
 _PACKAGE = Path(minitransformer.__file__).parent
 RESULTS = _PACKAGE.parent / "benchmarks" / "results"
@@ -85,13 +86,18 @@ class Picture:
     description: str
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        png = io.BytesIO()
-        self.figure.savefig(png, format="png", dpi=90)
         findings = [self.figure.get_suptitle(), *(axes.get_title() for axes in self.figure.axes)]
         alt = ". ".join([self.description, *filter(None, findings)]).replace("\n", " ")
-        image = base64.b64encode(png.getvalue()).decode()
+        image = _png(self.figure)
         # JupyterLab ignores an image's alt metadata, so it gets the same picture as HTML.
         tag = f'<img alt="{html.escape(alt)}" src="data:image/png;base64,{image}">'
-        return {"image/png": image, "text/html": tag, "text/plain": alt}, {
-            "image/png": {"alt": alt}
-        }
+        metadata: dict[str, Any] = {"image/png": {"alt": alt}}
+        if narrow := in_one_column(self.figure):
+            metadata["for_phones"] = _png(narrow)  # the website shows it on a narrow screen
+        return {"image/png": image, "text/html": tag, "text/plain": alt}, metadata
+
+
+def _png(figure: Figure) -> str:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=90)
+    return base64.b64encode(content.getvalue()).decode()

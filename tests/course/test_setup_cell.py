@@ -11,6 +11,7 @@ import sys
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
+from zipfile import ZipFile
 
 import pytest
 from packaging.requirements import Requirement
@@ -31,13 +32,14 @@ IMAGES = {
 }
 
 
-def run_cell(image, monkeypatch, tmp_path, loaded=()):
+def run_cell(image, monkeypatch, tmp_path, loaded=(), cell=CELL):
     """Returns what pip was asked for after the package itself."""
     installed, later = dict(IMAGES[image]), []
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
     def run(command, check):
         if command[0] == "git":
+            assert command[-2] == "url"
             command[-1].mkdir()
         elif "ipywidgets" not in command:
             later.append(command[-1])
@@ -60,7 +62,7 @@ def run_cell(image, monkeypatch, tmp_path, loaded=()):
         patch.setattr(sys, "path", list(sys.path))
         for name in set(NEWEST) - set(loaded):
             patch.delitem(sys.modules, name, raising=False)
-        exec(CELL, {})
+        exec(cell, {})
         assert sys.path[0] == str(tmp_path / "minitransformer-source")
     return later
 
@@ -83,3 +85,20 @@ def test_the_plugin_is_upgraded_just_when_jax_is(image, expected, monkeypatch, t
 def test_it_asks_for_a_restart_if_it_replaced_something_loaded(monkeypatch, tmp_path):
     with pytest.raises(RuntimeError, match=r"old jax loaded\. Restart"):
         run_cell("earlier TPU", monkeypatch, tmp_path, loaded=["jax", "numpy"])
+
+
+def test_with_no_address_it_says_what_to_do_and_then_takes_the_download(monkeypatch, tmp_path):
+    cell = CELL.replace('"url"', '""')
+    with pytest.raises(RuntimeError, match=r"Download minitransformer\.zip"):
+        run_cell("no JAX", monkeypatch, tmp_path, cell=cell)
+    with ZipFile(tmp_path / "minitransformer.zip", "w") as archive:
+        archive.writestr("minitransformer-source/README.md", "")
+    run_cell("no JAX", monkeypatch, tmp_path, cell=cell)
+    assert (tmp_path / "minitransformer-source/README.md").exists()
+
+
+def test_on_colab_it_asks_for_the_address(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "google.colab", object())
+    monkeypatch.setattr("builtins.input", lambda prompt: " url\n")
+    run_cell("no JAX", monkeypatch, tmp_path, cell=CELL.replace('"url"', '""'))
+    assert (tmp_path / "minitransformer-source").exists()

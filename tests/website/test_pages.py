@@ -3,11 +3,11 @@ from html.parser import HTMLParser
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from playwright.sync_api import expect
 
 import minitransformer as mt
-from lessons import build as lessons
 from tests.website.conftest import SITE
-from website import build
+from website import build, glossary
 
 
 class Page(HTMLParser):
@@ -68,33 +68,69 @@ def test_every_page_of_the_manual_and_every_public_name_is_there():
     assert {f"minitransformer.{name}" for name in mt.__all__} <= Page(SITE / "api.html").ids
 
 
-def test_one_setting_gives_the_colab_links_and_the_set_up_cell(tmp_path, monkeypatch):
-    for address in ("", "https://github.com/some/course.git"):
-        build.gather(tmp_path, address)
-        link = "colab.research.google.com/github/some/course/blob/main/lessons/01_attention.ipynb"
-        text = (tmp_path / build.LESSONS[0]).read_text("utf-8")
-        assert (link in text) == ("colab.research" in text) == bool(address)
-        monkeypatch.setattr(lessons, "repository", lambda address=address: address)
-        assert (
-            f'REPOSITORY = "{address}"' in lessons.from_source(lessons.SOURCES[0]).cells[1].source
-        )
+def test_every_file_that_the_architecture_page_names_opens():
+    text = (SITE / "docs/architecture.html").read_text("utf-8")
+    unlinked = re.sub(r"<a .*?</a>", "", text, flags=re.DOTALL)
+    assert text.count(".py.html") > 50
+    assert re.findall(r"[\w/]+\.py\b", unlinked) == []
+
+
+def test_the_front_page_has_something_to_play_with_and_a_way_in_for_each_reader(page, address):
+    page.goto(address)
+    expect(page.get_by_role("button", name="weeks")).to_be_in_viewport()
+    page.get_by_role("button", name="Monday").click()
+    expect(page.get_by_role("status")).to_contain_text("skip 6 of the 16 tokens, and must read 10")
+    expect(page.locator(".words .computed")).to_have_count(10)
+    for reader, target in [("reads are 0", "13_reads"), ("I teach", "instructors")]:
+        assert target in page.locator(".ways li", has_text=reader).inner_html()
+    page.locator("article").get_by_role("link", name="Start lesson 1").click()
+    expect(page.locator("h1")).to_contain_text("What does attention compute?")
+
+
+@pytest.mark.parametrize("lesson", build.LESSONS)
+def test_a_lesson_asks_for_nothing_that_needs_a_kernel_and_links_to_its_problems(lesson):
+    path = (SITE / lesson).with_suffix(".html")
+    text, links = path.read_text("utf-8"), [link for _, link in Page(path).links]
+    assert not re.search(r"Shift\+Enter|remove the #|[Rr]un (this|the) cell|not attempted", text)
+    assert "A solution to" in text
+    assert any(re.fullmatch(r"problems\.html#[\w-]+", link) for link in links)
+    assert any(link.startswith("glossary.html#term-") for link in links)
 
 
 @pytest.mark.parametrize(
-    "name", ["index", "api", "docs/performance", *(n[:-6] for n in build.LESSONS)]
+    "name", ["index", "run", "api", "docs/performance", *(n[:-6] for n in build.LESSONS)]
 )
 def test_it_fits_a_phone_and_its_formulas_are_drawn(page, address, name):
     page.goto(f"{address}{name}.html")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    clipped = "all => all.filter(each => each.scrollWidth > each.clientWidth).map(e => e.textContent)"
+    assert page.locator(".formula").evaluate_all(clipped) == []
     prose = page.locator("article p, article math").all_text_contents()
     assert not [text for text in prose if re.search(r"\\[a-z]{3}|\$[a-zA-Z\\]", text)]
 
 
-def test_search_and_downloading_a_notebook(page, address):
-    page.goto(f"{address}search.html?q=perplexity")
-    page.locator("#search-results a", has_text="Can the cache be smaller").first.click()
-    with page.expect_download() as download:
-        page.get_by_text("Download this notebook").click()
-    assert (
-        download.value.path().read_bytes() == (build.ROOT / "lessons/11_smaller.ipynb").read_bytes()
-    )
+def test_a_phone_gets_a_figures_panels_in_one_column(page, address):
+    page.goto(f"{address}lessons/01_attention.html")
+    box = page.locator("picture img").first.bounding_box()
+    assert box["height"] > 2 * box["width"]
+
+
+@pytest.mark.parametrize(
+    ("query", "title", "words"),
+    [
+        ("quantize", "Can the cache be smaller", "is to round numbers"),
+        ("sliding window", "Why does my new model", "which are its sliding window"),
+        ("PagedAttention", "How does one device", "KVCache is made at its full capacity"),
+        ("GQA", "What is in a transformer", "There are nine heads"),
+        ("disk_ttl", "Smaller caches", "disk_ttl"),  # which is no term of the glossary
+    ],
+)
+def test_a_search_opens_at_the_place(page, address, query, title, words):
+    page.goto(f"{address}search.html?q={query}")
+    page.locator("#search-results li:nth-child(-n+4) a", has_text=title).first.click()
+    expect(page.locator("article p", has_text=words).first).to_be_in_viewport()
+
+
+def test_every_row_of_the_glossarys_terms_is_read():
+    text = (build.ROOT / "lessons/glossary.md").read_text("utf-8")
+    assert len(glossary.terms(text)) == text.split("## Terms")[1].count("\n| ") - 1

@@ -8,9 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 from minitransformer.course.published import PUBLISHED
+from minitransformer.traffic.units import show_bytes
 from tests.checkpoint_files import write_json
 from tests.helpers import run
-from website import build, recording
+from website import build, recording, weighing
+from website.weighing import TIMES
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
 
@@ -48,45 +50,107 @@ def test_changing_a_word(page, address):
     expect(page.locator(".map .computed")).to_have_count(0)
 
 
-def test_stepping_through_the_engine(page, address):
-    says, story = opened(page, address, "engine"), []
+def test_at_every_step_the_slots_add_up_to_the_engines_own_counts(page, address):
+    says, story, run = opened(page, address, "engine"), [], recorded("engine")
     page.keyboard.press("Tab")
-    for step in recorded("engine")["steps"]:
+
+    def slots(selector):
+        return page.locator(f".slot{selector}").count()
+
+    for number, step in enumerate(run["steps"], start=1):
+        expect(says).to_contain_text(f"Step {number} of")
         story.append(says.inner_text() + page.locator(".pages").inner_text())
-        expect(page.locator(".pages > :not(.free)")).to_have_count(len(step["pages"]))
+        totals = list(map(int, re.findall(r"\d+", page.locator(".totals").inner_text())))
+        assert totals == [slots(""), slots(".stored"), 40, slots(".running"), slots(".empty")]
+        assert slots("") == 4 * run["pages"] == totals[1] + totals[3] + totals[4]
+        assert slots(".stored") == step["stored"] <= 40
+        assert slots(".evicted") == step["evicted"]
+        assert slots(".evicted.stored") == 0
+        assert slots(".shared") + slots(".copied") == step["reused"]
+        filled = page.locator(".page").evaluate_all(
+            "all => all.map(each => each.querySelectorAll('.stored, .running').length)"
+        )
+        for request in step["requests"]:
+            assert sum(filled[each] for each in request["table"]) == request["length"]
+        assert {str(n) for n, count in enumerate(filled) if count} <= step["holders"].keys()
+        assert "" not in page.locator(".slot:not(.empty) span").all_inner_texts()
         expect(page.locator(".tree div")).to_have_count(len(step["tree"]))
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         page.keyboard.press("ArrowRight")
-    for event in ("B finds", "A, B, store", "a token for A, B", "A ends", "evicts", "E finds"):
+    for event in ("B shares 2 pages and copies 3", "A, B, store", "A ends", "evicts", "E shares"):
         assert event in "".join(story)
     page.keyboard.press("Shift+Tab")
     page.keyboard.press("Enter")
     expect(says).to_contain_text(f"Step {len(story) - 1} of")
 
 
+def test_the_engines_buttons_stay_in_reach_on_a_phone(page, address):
+    opened(page, address, "engine")
+    page.locator(".page").last.scroll_into_view_if_needed()
+    expect(page.get_by_role("button", name="Next")).to_be_in_viewport(ratio=1)
+
+
 def test_weighing_gives_what_the_size_command_does(page, address, tmp_path):
-    says = opened(page, address, "weigh")
-    expect(says).to_contain_text("131,072 bytes")
+    says, sums = opened(page, address, "weigh"), page.locator(".sums")
+    expect(sums).to_contain_text(f"8 heads {TIMES} (128 + 128) numbers {TIMES} 2 bytes = 4,096")
     for key in ["ArrowDown", "Tab", "ArrowDown", "Tab", "ArrowDown"]:  # Gemma, 16,384, int8
         page.keyboard.press(key)
     write_json(tmp_path / "config.json", PUBLISHED["Gemma 3 27B"])
     options = "--context", "16384", "--kv-dtype", "int8", "--memory", "26GB", "--json"
     size = json.loads(run("size", str(tmp_path), *options)[1])
-    expect(says).to_contain_text(f"adds {size['bytes_per_token']:,} bytes")
+    expect(says).to_contain_text(f"takes {show_bytes(size['sequence_bytes'])}")
     expect(says).to_contain_text(f"54.0 GB, which leaves room for {size['sequences']} users")
     expect(page.locator(".bar .reused")).to_have_count(size["sequences"])
+    page.get_by_label("Model", exact=True).select_option("SmolLM2-135M")
+    expect(says).to_contain_text("can take only 8,192 tokens")
     page.get_by_label("Model", exact=True).select_option("DeepSeek-V3")
     expect(says).to_contain_text("more than this device has")
+    expect(page.get_by_label("Tokens in a conversation")).to_have_value("16,384")
+
+
+def test_every_sum_that_is_shown_is_right_and_they_add_up_to_the_whole():
+    def value(sum_):
+        return eval(re.sub(r"[^\d+()*]", "", sum_.replace(TIMES, "*")))
+
+    models = weighing.table()["models"].values()
+    for one in (each for m in models for by_size in m["sequences"].values() for each in by_size):
+        total = 0
+        for what, line in one["sums"]:
+            left, right = line.split(" = ")
+            is_one_token = what.startswith("A token")
+            assert right == (f"{value(left):,} bytes" if is_one_token else show_bytes(value(left)))
+            total += 0 if is_one_token else value(left)
+        assert total == one["bytes"]
+
+
+@pytest.mark.parametrize("name", ["edit", "engine", "weigh"])
+def test_after_back_the_controls_and_the_page_are_as_they_were_left(page, address, name):
+    def shown():
+        values = page.locator("#play :is(input, select)").evaluate_all("a => a.map(e => e.value)")
+        return says.inner_text(), values
+
+    says = opened(page, address, name)
+    at_first = shown()
+    for key in ["ArrowDown", "Tab", "Tab", "Enter"] if name != "weigh" else ["ArrowDown"]:
+        page.keyboard.press(key)
+    left_as = shown()
+    page.locator("article").get_by_role("link", name="Lesson").first.click()
+    page.wait_for_url("**/lessons/*")
+    page.go_back()
+    expect(says).to_have_text(left_as[0])
+    assert shown() == left_as != at_first
+    page.goto(f"{address}play/{name}.html#step=x&model=x&word=99")
+    expect(says).to_have_text(at_first[0])
 
 
 @pytest.mark.parametrize(("name", "word"), [("edit", "library"), ("engine", "town")])
 def test_a_prompts_text_stays_text(page, address, name, word):
     def with_markup(route):
         data = json.loads(json.dumps(recorded(name)).replace(word, MARKUP))
-        own, html = build.playground_html(name, recorded(name)), route.fetch().text()
+        own, html = build.playground_html( recorded(name)), route.fetch().text()
         assert own in html
         route.fulfill(
-            body=html.replace(own, build.playground_html(name, data)), content_type="text/html"
+            body=html.replace(own, build.playground_html( data)), content_type="text/html"
         )
 
     page.route(f"**/{name}.html", with_markup)

@@ -2,26 +2,15 @@
 const says = announcer();
 const map = element("div", { className: "map", role: "img" });
 const layers = data.edits[0].levels[0].length;
-let edited = null;
 
-const buttons = data.edits.map((_, place) =>
-  element("button", { onclick: () => show(place === edited ? null : place) }));
-
-function show(place) {
-  edited = place;
-  const edit = data.edits[place];
-  const words = data.edits.map((each, at) => (at === place ? each.other : each.word));
-  buttons.forEach((button, at) => {
-    button.textContent = words[at];
-    button.ariaPressed = String(at === place);
-  });
+function show(words, edit) {
   const cell = (level) => level === "0"
     ? element("i", { className: "reused" })
     : element("i", { className: "computed", style: `opacity: ${0.3 + 0.075 * level}` });
   map.replaceChildren(
     element("div", {}, element("span", {}, "layer"), element("b", {}, "0"), element("b", {}, layers - 1)),
     ...words.map((word, at) => element("div", {},
-      element("span", { className: at === place ? "edited" : "" }, word),
+      element("span", { className: data.edits[at] === edit ? "edited" : "" }, word),
       ...[...(edit ? edit.levels[at] : "0".repeat(layers))].map(cell))));
   says.textContent = map.ariaLabel = edit
     ? `“${edit.word}” is now “${edit.other}”. The engine reuses ${edit.reused} of the ${words.length} ` +
@@ -30,6 +19,4 @@ function show(place) {
 }
 
 play.append(
-  element("p", { className: "words", role: "group", ariaLabel: "The prompt" }, ...buttons),
-  says, legend({ reused: "unchanged", computed: "changed (stronger is more)" }), map);
-show(null);
+  editableWords(show), says, legend({ reused: "unchanged", computed: "changed (stronger is more)" }), map);

@@ -2,44 +2,55 @@
 const says = announcer();
 const bar = element("div", { className: "bar", role: "img" });
 const form = element("div", { className: "choices" });
+const sums = element("dl", { className: "sums" });
+const menus = [];
 
-function choice(label, input) {
-  input.id = `choose-${form.children.length}`;
-  input.oninput = show;
-  form.append(element("label", { htmlFor: input.id }, label), input);
-  return input;
+function menu(name, label, options, usual = options[0]) {
+  const made = element("select", { id: `choose-${name}`, oninput: () => choose(name, made.value) },
+    ...options.map((text) => element("option", {}, text)));
+  form.append(element("label", { htmlFor: made.id }, label), made);
+  menus.push((choices) => (made.value = options.includes(choices.get(name)) ? choices.get(name) : usual));
+  return made;
 }
 
-const menu = (options) => element("select", {}, ...options.map((text) => element("option", {}, text)));
-const model = choice("Model", menu(Object.keys(data.models)));
-const context = choice("Tokens in a conversation", menu([]));
-const dtype = choice("The cache's numbers", menu(data.dtypes));
-const bits = choice("Bits in a weight", menu(data.bits));
-const device = choice("Device", menu(Object.keys(data.devices)));
+const model = menu("model", "Model", Object.keys(data.models), "Llama 3.1 8B");
+const context = menu("tokens", "Tokens in a conversation", data.contexts.map(count), count(8192));
+const dtype = menu("cache", "The cache's numbers", data.dtypes);
+const bits = menu("bits", "Bits in a weight", data.bits.map(String));
+const device = menu("device", "Device", Object.keys(data.devices));
 
-function show() {
+function show(choices) {
+  menus.forEach((set) => set(choices));
   const chosen = data.models[model.value];
-  if (context.length !== chosen.contexts.length) { // each model has its own limit
-    const before = context.length ? context.selectedIndex : 3;
-    context.replaceChildren(...chosen.contexts.map((tokens) => element("option", {}, count(tokens))));
-    context.selectedIndex = Math.min(before, context.length - 1);
-  }
-  const cache = chosen.caches[dtype.value];
-  const one = cache.sequences[context.selectedIndex];
+  const one = chosen.sequences[dtype.value][context.selectedIndex];
   const weights = chosen.weights[bits.value];
   const users = one.users[bits.value][device.selectedIndex];
-  const memory = data.devices[device.value] * 1e9;
-  const room = weights.bytes > memory ? "which is more than this device has"
-    : `which leaves room for ${count(users)} ${users === 1 ? "user" : "users"} at once`;
+  const gigabytes = data.devices[device.value];
+  const fits = weights.bytes <= gigabytes * 1e9;
+  const limit = one.tokens < data.contexts[context.selectedIndex]
+    ? `${model.value} can take only ${count(one.tokens)} tokens, so that many are counted. ` : "";
+  const room = fits ? `which leaves room for ${count(users)} ${users === 1 ? "user" : "users"} at once`
+    : "which is more than this device has";
   says.textContent = bar.ariaLabel =
-    `${model.value} has ${chosen.layers} layers. Each further token adds ${count(cache.perToken)} ` +
-    `bytes, and one conversation takes ${one.shown}. The weights take ${weights.shown}, ${room}.`;
+    `${limit}One conversation takes ${one.shown}. The weights take ${weights.shown}, ${room}.`;
+
   const part = (className, bytes) =>
-    element("i", { className, style: `width: ${Math.min(100, (100 * bytes) / memory)}%` });
-  bar.replaceChildren(part("weights", weights.bytes), users > 100 ? part("reused", users * one.bytes)
-    : "", ...Array.from({ length: users > 100 ? 0 : users }, () => part("reused", one.bytes)));
+    element("i", { className, style: `width: ${Math.min(100, bytes / gigabytes / 1e7)}%` });
+  bar.replaceChildren(part("weights", weights.bytes), ...(users > 100 ? [part("reused", users * one.bytes)]
+    : Array.from({ length: users }, () => part("reused", one.bytes))));
+
+  const lines = [
+    ...one.sums,
+    ["One conversation, in all", one.shown],
+    ["The weights", `about ${chosen.billions} billion × ${bits.value} bits ÷ 8 = ${weights.shown}`],
+    ["Users", fits ? `(${count(gigabytes)} GB − ${weights.shown}) ÷ ${one.shown}, rounded down = ${count(users)}`
+      : "none"],
+  ];
+  sums.replaceChildren(...lines.flatMap(([what, sum]) => [element("dt", {}, what), element("dd", {}, sum)]));
 }
 
-play.append(form, says, bar, legend({ weights: "the weights", reused: "users' caches" }));
-model.value = "Llama 3.1 8B";
-show();
+play.append(
+  form, says, bar, legend({ weights: "the weights", reused: "users' caches" }),
+  element("h2", {}, "The arithmetic"), sums,
+  element("p", { className: "legend" }, "Sizes are shown rounded, and the sums use the exact ones."));
+const choose = shownFromTheAddress(show);
