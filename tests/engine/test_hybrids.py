@@ -10,6 +10,7 @@ from tests.helpers import (
     Clock,
     assert_close,
     assert_equals_cold,
+    assert_identical,
     random_tokens,
     small_engine,
     small_model,
@@ -73,6 +74,9 @@ def test_a_later_run_resumes_from_the_disk(tmp_path, family, at_a_fork):
     engine().warm(TOKENS[:650])
     assert engine().store.peek(small_model(family), TOKENS) == 650
     assert_equals_cold(engine(), TOKENS, 650)
+    hit, cold = (engine().generate(TOKENS[:660], 1, use_cache=each) for each in (True, False))
+    assert hit.cached_tokens >= 650
+    assert_identical(hit.logits, cold.logits)
     assert_equals_cold(engine(), [*TOKENS[:600], 0, 0], at_a_fork)
 
 
