@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -64,10 +65,17 @@ def _mark_terms(prose: list[NotebookNode], terms: list[Term], number: int) -> No
     places = [(own, n) for own in split[1:] for n in range(len(own))]
     places += [(split[0], n) for n in range(1, len(split[0]))]
     paragraphs = [own[n] for own, n in places]
+    explained = defaultdict(list)
     for term in terms:
-        own, n = places[term.place_in(paragraphs)]
-        entries = "".join(f"```{{index}} ! {name}\n```\n" for name in term.names)
-        own[n] = f"{entries}({term.anchor}-{number})=\n{own[n]}"
+        place = term.place_in(paragraphs)
+        explained[place + paragraphs[place].startswith("#")].append(term)  # under a heading
+    for place, here in explained.items():
+        # Sphinx can show a paragraph in its results only if that has just one set of entries.
+        anchors = "".join(f'<span id="{term.anchor}-{number}"></span>' for term in here)
+        entries = "".join(f"   ! {name}\n" for term in here for name in term.names)
+        marks = f"```{{raw}} html\n{anchors}\n```\n```{{eval-rst}}\n.. index::\n{entries}```\n"
+        own, n = places[place]
+        own[n] = marks + own[n]
     for cell, own in zip(prose, split, strict=True):
         cell.source = "\n\n".join(own)
 

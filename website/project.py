@@ -14,7 +14,7 @@ _FILES = """
     benchmarks/*.py benchmarks/*.md benchmarks/results/*/result.json benchmarks/results/*/*.png
     lessons/*.py lessons/*.md lessons/*.png lessons/[0-9][0-9]_*.ipynb lessons/sources/*.py
     lessons/settings/*.json website/*.py website/*.md website/*/*.md website/static/*
-    website/recorded/*.json
+    website/recorded/*.json minitransformer/py.typed
 """.split()  # noqa: SIM905
 _REMOTE = re.compile(
     r"(?:https?://(?:[^/]*@)?(?P<server>[\w.-]+(?::\d+)?)/"  # a token before the @ is left out

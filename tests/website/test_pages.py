@@ -103,7 +103,9 @@ def test_a_lesson_asks_for_nothing_that_needs_a_kernel_and_links_to_its_problems
 def test_it_fits_a_phone_and_its_formulas_are_drawn(page, address, name):
     page.goto(f"{address}{name}.html")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    clipped = "all => all.filter(each => each.scrollWidth > each.clientWidth).map(e => e.textContent)"
+    clipped = (
+        "all => all.filter(each => each.scrollWidth > each.clientWidth).map(e => e.textContent)"
+    )
     assert page.locator(".formula").evaluate_all(clipped) == []
     prose = page.locator("article p, article math").all_text_contents()
     assert not [text for text in prose if re.search(r"\\[a-z]{3}|\$[a-zA-Z\\]", text)]

@@ -67,7 +67,7 @@ def test_at_every_step_the_slots_add_up_to_the_engines_own_counts(page, address)
         assert slots(".evicted") == step["evicted"]
         assert slots(".evicted.stored") == 0
         assert slots(".shared") + slots(".copied") == step["reused"]
-        filled = page.locator(".page").evaluate_all(
+        filled = page.locator("#play .page").evaluate_all(
             "all => all.map(each => each.querySelectorAll('.stored, .running').length)"
         )
         for request in step["requests"]:
@@ -86,7 +86,7 @@ def test_at_every_step_the_slots_add_up_to_the_engines_own_counts(page, address)
 
 def test_the_engines_buttons_stay_in_reach_on_a_phone(page, address):
     opened(page, address, "engine")
-    page.locator(".page").last.scroll_into_view_if_needed()
+    page.locator("#play .page").last.scroll_into_view_if_needed()
     expect(page.get_by_role("button", name="Next")).to_be_in_viewport(ratio=1)
 
 
@@ -147,11 +147,9 @@ def test_after_back_the_controls_and_the_page_are_as_they_were_left(page, addres
 def test_a_prompts_text_stays_text(page, address, name, word):
     def with_markup(route):
         data = json.loads(json.dumps(recorded(name)).replace(word, MARKUP))
-        own, html = build.playground_html( recorded(name)), route.fetch().text()
+        own, html = build.playground_html(recorded(name)), route.fetch().text()
         assert own in html
-        route.fulfill(
-            body=html.replace(own, build.playground_html( data)), content_type="text/html"
-        )
+        route.fulfill(body=html.replace(own, build.playground_html(data)), content_type="text/html")
 
     page.route(f"**/{name}.html", with_markup)
     opened(page, address, name)

@@ -7,7 +7,7 @@ function show(words, edit, buttons) {
   says.textContent = edit
     ? `“${edit.word}” is now “${edit.other}”. The model can skip ${reused} of the ${words.length} ` +
       `tokens, and must read ${words.length - reused} again. What it works out for a token depends ` +
-      "on all that came before, so one early change is the most costly."
+      "on all that came before, so the earlier the change, the more it costs."
     : `All ${words.length} tokens are in the cache.`;
 }
 
