@@ -20,19 +20,19 @@ def new_figure(panels: int, stacked: bool = False, **options: Any) -> tuple[Figu
 
 
 def in_one_column(figure: Figure) -> Figure | None:
-    """A copy with its panels one above another, if they are side by side."""
-    if not any(place.get_gridspec().ncols > 1 for place in _panels(figure).values()):
+    """A narrow copy of a wide figure, with its panels one above another."""
+    if figure.get_figwidth() <= 8:
         return None
-    panels = _panels(figure := copy.deepcopy(figure))
+    figure = copy.deepcopy(figure)
+    panels = [axes for axes in figure.axes if axes.get_subplotspec()]  # so not a colour bar
     figure.set_size_inches(5, 4.2 * len(panels))
-    for axes, place in zip(panels, figure.add_gridspec(len(panels), 1), strict=True):
-        axes.set_subplotspec(place)
+    grid = figure.add_gridspec(len(panels), 1)
+    for row, axes in enumerate(panels):
+        axes.set_subplotspec(grid[row])
         axes.tick_params(labelleft=True)
     for text in (*figure.texts, *(axes.title for axes in panels)):
         text.set_wrap(True)
+    for legend in figure.legends:
+        legend.set_loc("outside lower center")
+        figure.set_figheight(figure.get_figheight() + 1)
     return figure
-
-
-def _panels(figure: Figure) -> dict[Axes, Any]:
-    """Each one's place in the grid. A colour bar has none."""
-    return {axes: place for axes in figure.axes if (place := axes.get_subplotspec())}

@@ -41,6 +41,7 @@ CONTENTS = {
 }
 # These are written for someone who has the project, so on the site they say how to get it.
 _NEED_THE_PROJECT = ("README.md", "docs/install.md", "lessons/README.md", "lessons/instructors.md")
+_PAIRED = {"lessons/problems.md": "answers", "lessons/answers.md": "problems"}
 _LINK = re.compile(r"(?<=\]\()(?!https?:)([^)#\s]+)")
 _PLAYGROUND = re.compile(r"^\{playground (\w+)\}$", re.MULTILINE)
 
@@ -93,6 +94,8 @@ def _page(name: str, pages: Path, address: str) -> str:
     if name in _NEED_THE_PROJECT:
         note = "```{tip}\nTo run the commands on this page, first [get the project](/run.md).\n```"
         text = text.replace("\n\n", f"\n\n{note}\n\n", 1)
+    if name in _PAIRED:
+        return lesson_pages.with_ways_back(text, _PAIRED[name], LESSONS)
     return glossary.with_links(text, LESSONS) if name == "lessons/glossary.md" else text
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import minitransformer as mt
-from minitransformer.engine.request import Batch, Request
+from minitransformer.engine.request import Batch, Request, Sample
 from minitransformer.kernels.tuning import CPU
 from minitransformer.traffic.units import counted
 
@@ -45,15 +45,22 @@ class Run:
         steps: list[dict[str, Any]] = []
         while len(steps) <= max(ARRIVALS) or self.core.has_work:
             self.events, self.marks = [], {}
-            stored, counts = self._stored_slots(), self.store.counts.copy()
+            stored, used, counts = (
+                self._stored_slots(),
+                self._used_slots(),
+                self.store.counts.copy(),
+            )
             if len(steps) in ARRIVALS:
                 name, prompt, length = ARRIVALS[len(steps)]
                 self.names[request := self.engine.request(prompt, length)] = name
                 self.core.add(request)
                 self.events.append(f"{name} arrives, with {request.prompt_length} tokens.")
-            self.core.step()
+            for request, sample in self.core.step():
+                if isinstance(sample, Sample):
+                    word = self.spell([sample.token]).replace("\n", "↵").strip() or " "
+                    self.events.append(f"{self.names[request]} writes “{word}”.")
             counts = self.store.counts - counts
-            self._note_ends(counts, left=stored - self._stored_slots())
+            self._note_ends(counts, stored, used)
             totals = {"reused": counts["read_tokens"], "evicted": counts["evicted_tokens"]}
             steps.append(self._state() | totals)
         pages = max(self.words) // PAGE_SIZE + 1
@@ -77,9 +84,7 @@ class Run:
         if batch.is_prefill:
             self.events.append(f"{names} prefills {counted(batch.rows[0].count, 'token')}.")
         else:
-            self.events.append(
-                f"A token is decoded for {names}." if names else "Nobody is running."
-            )
+            self.events.append(f"This is a decode for {names}." if names else "Nobody is running.")
 
     def _note_hit(self, name: str, slots: list[int]) -> None:
         whole = len(slots) - len(slots) % PAGE_SIZE
@@ -90,15 +95,24 @@ class Run:
             ways.append(f"copies {counted(len(slots) - whole, 'token')} {pages}")
         self.events.append(f"It finds {len(slots)} in the store, so {name} {' and '.join(ways)}.")
 
-    def _note_ends(self, counts: dict[str, int], left: set[int]) -> None:
+    def _note_ends(self, counts: dict[str, int], stored: set[int], used: set[int]) -> None:
+        """`stored` and `used` are the slots that the store and the requests had before the step."""
         self.events += [f"{self.names[each]} ends." for each in self.ran if each.status == "over"]
         if counts["evicted_tokens"]:
             evicted = counted(counts["evicted_tokens"], "token")
             self.events.append(f"To make room, the store evicts {evicted}.")
         if counts["written_tokens"]:
             self.events.append(f"The store takes {counted(counts['written_tokens'], 'new token')}.")
-        if any(self.marks.get(slot) != "evicted" for slot in left):
-            self.events.append("It now holds the copy, and lets go of the original.")
+        if released := sorted(stored - self._stored_slots() - self.marks.keys()):
+            self.marks |= dict.fromkeys(released, "released")
+            page = released[0] // PAGE_SIZE
+            self.events.append(f"It keeps the copy, and releases the original in page {page}.")
+        freed = used - self._stored_slots() - self._used_slots()
+        self.marks = dict.fromkeys(freed, "freed") | self.marks
+
+    def _used_slots(self) -> set[int]:
+        tables = [request.table for request in self.core.scheduler.running]
+        return {slot for table in tables for slot in self.store.pages.slots(table, 0, table.length)}
 
     def _stored_slots(self) -> set[int]:
         slots, nodes = set(), [self.store.index.root]
@@ -108,10 +122,8 @@ class Run:
         return slots
 
     def _state(self) -> dict[str, Any]:
-        store, running, stored = self.store, self.core.scheduler.running, self._stored_slots()
-        used = {
-            slot for job in running for slot in store.pages.slots(job.table, 0, job.table.length)
-        }
+        store, running = self.store, self.core.scheduler.running
+        stored, used = self._stored_slots(), self._used_slots()
         slots = {
             slot: {
                 "word": self.words[slot],

@@ -7,6 +7,10 @@ from pathlib import Path
 _ROW = re.compile(r"^\| ([^|]+) \| ([^|]+) \| ([\d, ]+) \|$", re.MULTILINE)
 # What people search for that a term's row does not say.
 _OTHER_NAMES = {
+    "Causal": ["causal mask"],
+    "Hit, miss": ["cache hit", "cache miss"],
+    "Marker": ["cache_control"],
+    "Usage": ["cached_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"],
     "FlashAttention": ["flash attention"],
     "Grouped-query attention": ["grouped query attention", "MQA"],
     "Hybrid model": ["hybrid attention"],
@@ -14,7 +18,7 @@ _OTHER_NAMES = {
     "Latent layer": ["latent attention", "multi-head latent attention"],
     "Page": ["paged attention", "block table"],
     "Prefix cache, prefix store, prompt cache": ["prefix caching", "prompt caching"],
-    "Quantise": ["quantize", "quantisation", "quantization", "quantised", "quantized"],
+    "Quantise": ["quantize", "quantisation", "quantization", "KV cache quantization"],
     "Radix tree": ["RadixAttention", "radix attention", "trie"],
     "Recurrent layer": ["linear attention", "Mamba", "state space model"],
     "RoPE": ["rotary position embedding", "positional encoding"],

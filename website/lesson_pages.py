@@ -30,21 +30,34 @@ def to_read(
 ) -> str:
     """Whatever only a running notebook can do is left out, or replaced."""
     notebook, number = nbformat.reads(stored, as_version=4), int(Path(name).name[:2])
-    del notebook.cells[1]  # the set-up cell
+    device = notebook.cells.pop(1).outputs[0].text.removeprefix("Running on ").strip()  # the set-up
     own = [term for term in terms if number in term.lessons]
     prose = [cell for cell in notebook.cells if cell.cell_type == "markdown"]
     _mark_terms(prose, own, number)
     for cell in prose:
         cell.source = linked(cell.source)
-    prose[0].source = prose[0].source.replace("\n\n", f"\n\n{_ways_to_run(name, address)}\n\n", 1)
-    links = ", ".join(f'<a href="glossary.html#{t.anchor}">{t.names[0]}</a>' for t in own)
-    prose[-1].source = prose[-1].source.replace("**To read", f"**Terms.** {links}.\n\n**To read", 1)
+    is_timed = any("timed" in cell.metadata.get("tags", ()) for cell in notebook.cells)
+    ways = _ways_to_run(name, address, device if is_timed else "")
+    prose[0].source = prose[0].source.replace("\n\n", f"\n\n{ways}\n\n", 1)
+    links = " · ".join(f'<a href="glossary.html#{t.anchor}">{t.title}</a>' for t in own)
+    prose[-1].source = prose[-1].source.replace("**To read", f"**Terms.** {links}\n\n**To read", 1)
     notebook.cells = list(map(_readable, notebook.cells))
     notebook.metadata.language_info = {"name": "python"}
     return nbformat.writes(notebook)
 
 
-def _ways_to_run(name: str, address: str) -> str:
+def with_ways_back(text: str, other_page: str, lessons: list[str]) -> str:
+    """Each heading of the problems or the answers links to its lesson and the other page."""
+
+    def links(heading: re.Match[str]) -> str:
+        lesson, anchor = Path(lessons[int(heading[1]) - 1]).name, f"{heading[1]} {heading[2]}"
+        other = f"{other_page}.md#{anchor.lower().replace(' ', '-')}"
+        return f"{heading[0]}\n\n[The lesson]({lesson}) · [The {other_page}]({other})"
+
+    return re.sub(r"^## (\d+)\. (.+)$", links, text, flags=re.MULTILINE)
+
+
+def _ways_to_run(name: str, address: str, device: str) -> str:
     ways = f'<a href="{Path(name).name}" download>Download this notebook</a>'
     ways += " and see [how to run it](../run.md#one-notebook)."
     if on_github := re.fullmatch(r"https://github\.com/(.+)", address):
@@ -52,9 +65,10 @@ def _ways_to_run(name: str, address: str) -> str:
         ways += (
             f" Or [open it in Colab]({colab}), and when it asks for an address, give <{address}>."
         )
+    timings = device and f" On this page, “your device” is the one that it last ran on: {device}."
     return (
         "```{admonition} You can read this lesson here\n:class: tip\n"
-        f"To change its code or do its exercises, you have to run it. {ways}\n```"
+        f"To change its code or do its exercises, you have to run it. {ways}{timings}\n```"
     )
 
 

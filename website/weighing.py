@@ -5,7 +5,7 @@ from typing import Any
 from minitransformer.checkpoints.cache_size import STATE_BYTES_PER_NUMBER, Layer, cache_size_from
 from minitransformer.course.published import PUBLISHED
 from minitransformer.model.config import BYTES_PER_NUMBER, SCALE_BYTES
-from minitransformer.traffic.units import counted, show_bytes
+from minitransformer.traffic.units import counted
 
 BILLIONS_OF_WEIGHTS = {
     **{"SmolLM2-135M": 0.135, "LFM2-350M": 0.35, "Qwen3-0.6B": 0.6, "Llama 3.1 8B": 8},
@@ -27,6 +27,13 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 def table() -> dict[str, Any]:
     choices = {"contexts": CONTEXTS, "dtypes": KV_DTYPES, "bits": WEIGHT_BITS, "devices": DEVICES}
     return choices | {"models": {name: _model(name) for name in PUBLISHED}}
+
+
+def shown(num_bytes: int) -> str:
+    """To four figures, so that a reader can check the sums."""
+    units = {"GB": 1e9, "MB": 1e6, "kB": 1e3}
+    unit = next((unit for unit in units if num_bytes >= units[unit]), "kB")
+    return f"{num_bytes / units[unit]:,.4g} {unit}"
 
 
 def _model(name: str) -> dict[str, Any]:
@@ -52,7 +59,7 @@ def _model(name: str) -> dict[str, Any]:
 
 
 def _size(num_bytes: int) -> dict[str, Any]:
-    return {"bytes": num_bytes, "shown": show_bytes(num_bytes)}
+    return {"bytes": num_bytes, "shown": shown(num_bytes)}
 
 
 def _sums(layer: Layer, count: int, dtype: str, tokens: int) -> list[list[str]]:
@@ -69,13 +76,11 @@ def _sums(layer: Layer, count: int, dtype: str, tokens: int) -> list[list[str]]:
             scales = layer.heads * len(layer.widths) + bool(layer.index_width)
             terms.append(f"{counted(scales, 'scale')} {TIMES} {SCALE_BYTES} bytes")
         kept, one = min(tokens, layer.window or tokens), f"{layer.token_bytes:,} bytes"
-        total = show_bytes(count * kept * layer.token_bytes)
+        total = shown(count * kept * layer.token_bytes)
         lines.append([f"A token in a {layer.kind} layer", f"{' + '.join(terms)} = {one}"])
         lines.append([layers, f"{count} {TIMES} {kept:,} tokens {TIMES} {one} = {total}"])
     if layer.state_bytes:
         state = f"{layer.state_bytes // STATE_BYTES_PER_NUMBER:,} numbers"
-        state += (
-            f" {TIMES} {STATE_BYTES_PER_NUMBER} bytes = {show_bytes(count * layer.state_bytes)}"
-        )
+        state += f" {TIMES} {STATE_BYTES_PER_NUMBER} bytes = {shown(count * layer.state_bytes)}"
         lines.append([f"{layers}, at any length", f"{count} {TIMES} a state of {state}"])
     return lines

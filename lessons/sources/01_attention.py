@@ -5,8 +5,8 @@ r"""
 A *tokenizer* cuts a prompt into *tokens*, pieces of words. A language model of the kind called a
 *transformer* gives each token a vector of numbers, and passes the vectors through a stack of
 *layers*, each of which updates them. Nearly everything that a layer does, it does to each vector
-alone. Attention is the single exception: the one place where a token can learn about another. Every
-cache in this course relies on one rule of attention: a token can look only at earlier ones.
+alone. *Attention* is the single exception: the one place where a token can learn about another.
+Every cache in this course relies on one rule of attention: a token can look only at earlier ones.
 
 You need Python and a little NumPy, and to know what a dot product and a matrix product are. Allow
 25 minutes.

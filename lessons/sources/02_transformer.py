@@ -116,9 +116,9 @@ information.
 Take two of a vector's numbers as a point $(a, b)$ in a plane. Rotate that point about the origin,
 by an angle that is proportional to the token's position:
 
-$$a \;\to\; a \cos\theta - b \sin\theta$$
+$$a \;\to\; a\, \cos(\theta) - b\, \sin(\theta)$$
 
-$$b \;\to\; b \cos\theta + a \sin\theta$$
+$$b \;\to\; b\, \cos(\theta) + a\, \sin(\theta)$$
 
 $$\theta = \text{position} \times \text{speed}.$$
 

@@ -50,8 +50,9 @@ outputs). Then comes its *feed-forward network*, which widens each vector to $4d
 puts each number through an activation function, and narrows it again with another matrix. The
 activation is too few FLOPs to count. That makes $W = 4d^2 + 8d^2 = 12 d^2$.
 
-$$\text{FLOPs per layer} = \underbrace{24\, n\, d^2}_{\text{matrices}}
-+ \underbrace{4\, n^2 d}_{\text{attention}}$$
+$$\text{FLOPs per layer} = 24\, n\, d^2 + 4\, n^2 d$$
+
+The first term is the matrices', and the second is attention's.
 """
 
 
@@ -113,8 +114,8 @@ is some work in JAX, which takes no arguments and returns an array. `clock()` gi
 seconds, as `time.perf_counter()` does.
 
 Write it in the obvious way first: read the clock, call the function, and read the clock again.
-`check` will tell you what went wrong. It uses a pretend device, whose clock has no noise. Follow
-its hints until you pass, and only then read on.
+`check` will tell you what went wrong. It uses a pretend device, whose clock has no noise. If you
+are running the notebook, follow its hints until you pass before you read on.
 """
 
 

@@ -253,8 +253,8 @@ here is 268 MB, which is about SmolLM2's whole cache for 6,000 tokens, in float3
 ## A reply as one loop
 
 Between two steps we still go back to Python. Putting a `for` loop inside `jit` is no cure: tracing
-would record the step again for each turn, and the program would grow with the reply. `jax.lax.scan`
-traces the step once, and runs the loop in compiled code. It means the same as this:
+would record the step again for each turn, and the program would grow with the reply. A *scan*,
+`jax.lax.scan`, traces the step once, and runs the loop in compiled code. It means the same as this:
 
 ```python
 def scan(function, carry, inputs):
@@ -386,8 +386,8 @@ check(greedy_reply)
 
 # %% [markdown]
 r"""
-Once all four pass, this cell runs them on a trained model. It downloads SmolLM2 (270 MB), and takes
-some seconds to compile.
+In a running notebook, once all four pass, this cell runs them on a trained model. It downloads
+SmolLM2 (270 MB), and takes some seconds to compile.
 """
 
 # %%
@@ -398,7 +398,7 @@ if all(check(each).outcome == "passed" for each in (empty_cache, prefill, decode
     reply = greedy_reply(partial(decode, smol), jnp.int32(prompt[-1]), started, 12)
     print(tokenizer.decode(prompt + reply.tolist()))
 else:
-    print("Finish the four exercises first.")
+    print("This runs once the four exercises pass.")
 
 # %% [markdown]
 r"""

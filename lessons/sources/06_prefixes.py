@@ -107,10 +107,9 @@ except in the bottom row. That row is a trap: test this on a one-layer model, an
 that only the edited token needs computing again. (In a long prompt, some changes far from the edit
 fall below our threshold of 1e-4, and are drawn as unchanged.)
 
-Try an edit that adds a word. Then even the bottom row changes, since each later position now holds
+If an edit adds a word, then even the bottom row changes, since each later position now holds
 another token. That row could be repaired, by sliding the old KV along and rotating each key to its
 new position (lesson 2). The rows above it cannot, because their KV has the old text mixed into it.
-Try editing the first word, and then the last.
 
 ## Using the middle anyway
 

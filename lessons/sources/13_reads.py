@@ -312,8 +312,8 @@ print(as_text(explain(parse_log(json.dumps(log)))))
 
 # %% [markdown]
 r"""
-One fault can hide another, so mend what you can see and look again: `check` runs `explain` on your
-requests. (Two tools have only two orders, so their shuffling shows as one miss.) Copy the body of
+One fault can hide another, so in the notebook `check` runs `explain` again on each of your
+attempts. (Two tools have only two orders, so their shuffling shows as one miss.) Copy the body of
 `broken_request` into the function below, and change it until 90% of its tokens are read and its
 tools always come in one order. The model must still be given the tools, the handbook, the
 questions, the answers and the time. `fixed_first` takes `marker="5m"` or `"1h"`.

@@ -46,7 +46,7 @@ memory. Each step must fetch them from there to the arithmetic units. So a devic
 its *rate*, the FLOPs that it can do in a second, and its *bandwidth*, the bytes that it can fetch
 in a second. A step can beat neither:
 
-$$\text{time} \ge \max\left(\frac{\text{FLOPs}}{\text{rate}},\
+$$\text{time} \ge \max\left(\frac{\text{FLOPs}}{\text{rate}},\;
 \frac{\text{bytes}}{\text{bandwidth}}\right).$$
 
 This bound is called the *roofline*. If the first term is the larger, the step is *compute-bound*,

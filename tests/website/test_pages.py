@@ -107,6 +107,7 @@ def test_it_fits_a_phone_and_its_formulas_are_drawn(page, address, name):
         "all => all.filter(each => each.scrollWidth > each.clientWidth).map(e => e.textContent)"
     )
     assert page.locator(".formula").evaluate_all(clipped) == []
+    assert "\\" not in "".join(page.locator("article math").all_text_contents())
     prose = page.locator("article p, article math").all_text_contents()
     assert not [text for text in prose if re.search(r"\\[a-z]{3}|\$[a-zA-Z\\]", text)]
 
@@ -123,6 +124,7 @@ def test_a_phone_gets_a_figures_panels_in_one_column(page, address):
         ("quantize", "Can the cache be smaller", "is to round numbers"),
         ("sliding window", "Why does my new model", "which are its sliding window"),
         ("PagedAttention", "How does one device", "KVCache is made at its full capacity"),
+        ("cached_tokens", "Why are my reads 0", "usage"),
         ("GQA", "What is in a transformer", "There are nine heads"),
         ("disk_ttl", "Smaller caches", "disk_ttl"),  # which is no term of the glossary
     ],

@@ -8,7 +8,6 @@ import pytest
 from playwright.sync_api import expect
 
 from minitransformer.course.published import PUBLISHED
-from minitransformer.traffic.units import show_bytes
 from tests.checkpoint_files import write_json
 from tests.helpers import run
 from website import build, recording, weighing
@@ -98,8 +97,8 @@ def test_weighing_gives_what_the_size_command_does(page, address, tmp_path):
     write_json(tmp_path / "config.json", PUBLISHED["Gemma 3 27B"])
     options = "--context", "16384", "--kv-dtype", "int8", "--memory", "26GB", "--json"
     size = json.loads(run("size", str(tmp_path), *options)[1])
-    expect(says).to_contain_text(f"takes {show_bytes(size['sequence_bytes'])}")
-    expect(says).to_contain_text(f"54.0 GB, which leaves room for {size['sequences']} users")
+    expect(says).to_contain_text(f"takes {weighing.shown(size['sequence_bytes'])}")
+    expect(says).to_contain_text(f"54 GB, which leaves room for {size['sequences']} users")
     expect(page.locator(".bar .reused")).to_have_count(size["sequences"])
     page.get_by_label("Model", exact=True).select_option("SmolLM2-135M")
     expect(says).to_contain_text("can take only 8,192 tokens")
@@ -118,7 +117,9 @@ def test_every_sum_that_is_shown_is_right_and_they_add_up_to_the_whole():
         for what, line in one["sums"]:
             left, right = line.split(" = ")
             is_one_token = what.startswith("A token")
-            assert right == (f"{value(left):,} bytes" if is_one_token else show_bytes(value(left)))
+            assert right == (
+                f"{value(left):,} bytes" if is_one_token else weighing.shown(value(left))
+            )
             total += 0 if is_one_token else value(left)
         assert total == one["bytes"]
 
@@ -134,12 +135,14 @@ def test_after_back_the_controls_and_the_page_are_as_they_were_left(page, addres
     for key in ["ArrowDown", "Tab", "Tab", "Enter"] if name != "weigh" else ["ArrowDown"]:
         page.keyboard.press(key)
     left_as = shown()
+    page.locator("h1 .headerlink").dispatch_event("click")  # which changes the address
+    assert shown() == left_as
     page.locator("article").get_by_role("link", name="Lesson").first.click()
     page.wait_for_url("**/lessons/*")
     page.go_back()
     expect(says).to_have_text(left_as[0])
     assert shown() == left_as != at_first
-    page.goto(f"{address}play/{name}.html#step=x&model=x&word=99")
+    page.goto(f"{address}play/{name}.html?step=x&model=x&word=99")
     expect(says).to_have_text(at_first[0])
 
 

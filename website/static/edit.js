@@ -14,7 +14,8 @@ function show(words, edit) {
       ...[...(edit ? edit.levels[at] : "0".repeat(layers))].map(cell))));
   says.textContent = map.ariaLabel = edit
     ? `“${edit.word}” is now “${edit.other}”. The engine reuses ${edit.reused} of the ${words.length} ` +
-      "words, which are those before the edit. Later words survive only in layer 0."
+      "words, which are those before the edit. After an edit, keys and values change in every layer " +
+      "but the first."
     : "Nothing is changed, so every key and value is as it was.";
 }
 

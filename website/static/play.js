@@ -21,16 +21,16 @@ function legend(meanings) {
 // The reader's choices are kept in the page's address, so that Back and a copied link restore them.
 // `show` sets both the controls and the page from there. Returns the function that changes a choice.
 function shownFromTheAddress(show) {
-  const choices = () => new URLSearchParams(location.hash.slice(1));
+  const choices = () => new URLSearchParams(location.search);
   const update = () => show(choices());
   // After Back, a browser fills in controls by itself, just after `pageshow`.
   addEventListener("pageshow", () => setTimeout(update));
-  addEventListener("hashchange", update);
+  addEventListener("popstate", update);
   update();
   return (name, value) => {
     const changed = choices();
     changed.set(name, value);
-    history.replaceState(null, "", `#${changed}`);
+    history.replaceState(null, "", `?${changed}`);
     update();
   };
 }

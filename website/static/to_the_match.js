@@ -6,7 +6,7 @@ addEventListener("load", () => setTimeout(() => {
   const wordsIn = (block) =>
     new Set([...block.querySelectorAll(".highlighted")].map((word) => word.textContent.toLowerCase())).size;
   const blocks = [...document.querySelectorAll("article :is(h1, h2, h3, p, pre, dt):not(details *)")];
-  const counts = blocks.map(wordsIn);
+  const counts = blocks.map((block) => wordsIn(block) * (block.matches("pre") ? 0.9 : 1)); // prose first
   const most = Math.max(...counts);
   if (most) blocks[counts.indexOf(most)].scrollIntoView({ block: "center", behavior: "instant" });
 }, 50));

@@ -30,7 +30,7 @@ function show(choices) {
   const limit = one.tokens < data.contexts[context.selectedIndex]
     ? `${model.value} can take only ${count(one.tokens)} tokens, so that many are counted. ` : "";
   const room = fits ? `which leaves room for ${count(users)} ${users === 1 ? "user" : "users"} at once`
-    : "which is more than this device has";
+    : "which is more than this device has. Try fewer bits in a weight, or a larger device";
   says.textContent = bar.ariaLabel =
     `${limit}One conversation takes ${one.shown}. The weights take ${weights.shown}, ${room}.`;
 

@@ -50,7 +50,7 @@ class Envelope(NamedTuple):
 def opened(record: Json) -> Envelope | None:
     """None for a request that was not billed."""
     if record.get("recorder") == "minitransformer" and record.get("version") != FORMAT_VERSION:
-        raise ValueError("a later minitransformer recorded it: upgrade")
+        raise ValueError(f"its format's version is not {FORMAT_VERSION}: upgrade minitransformer")
     if "startTime" in record and "call_type" in record:
         return _litellm(record)
     request = _object(record, "request") or record
