@@ -78,8 +78,8 @@ def user(*blocks):
 r"""
 Every token of a prompt is billed in one of three ways. We start with Anthropic's. It is **read**
 from the cache, at a tenth of the price or less (a twentieth, on this lesson's model). It is
-**written** to the cache, at 1.25 times the price. Or it is **plain**. Note that `input_tokens`
-counts only the plain ones.
+**written** to the cache, at 1.25 times the price. Or it is **plain**. A response's *usage* counts
+each kind. Note that its `input_tokens` counts only the plain ones.
 
 A request is laid out as *tools* (descriptions of functions that the model may call), then *system*
 text (your instructions), then the messages of the conversation. Each is made of *blocks*, such as a
