@@ -30,7 +30,8 @@ def to_read(
 ) -> str:
     """Whatever only a running notebook can do is left out, or replaced."""
     notebook, number = nbformat.reads(stored, as_version=4), int(Path(name).name[:2])
-    device = notebook.cells.pop(1).outputs[0].text.removeprefix("Running on ").strip()  # the set-up
+    printed = "".join(each.get("text", "") for each in notebook.cells.pop(1).outputs)  # by set-up
+    device = printed.partition("Running on ")[2].strip()
     own = [term for term in terms if number in term.lessons]
     prose = [cell for cell in notebook.cells if cell.cell_type == "markdown"]
     _mark_terms(prose, own, number)
