@@ -116,7 +116,7 @@ def whole_decode(name, config):
 
     def run(model, step, caches):
         model = flat.FlatModel(model)
-        x = model.run(step.positions, step, caches, ACCELERATOR, donate=True)
+        x, _ = model.run(step.positions, step, caches, ACCELERATOR, donate=True)
         return model.logits(x, np.arange(len(x))), caches
 
     model = model_and_cache(name, config)[0]
