@@ -29,13 +29,13 @@ test-site: site
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal -m "not slow" $(ARGS)
 
-# The commands end to end, the manual's examples, several devices, and more shapes of model.
+# The commands, the manual's examples, several devices, the accelerators' path, and more models.
 test-slow: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal -m slow $(ARGS)
 
 # Compares with transformers. Installs PyTorch and downloads SmolLM2 and GPT-2.
 test-peers: .venv/has-peers
-	$(BIN)/pytest tests/peers $(ARGS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal tests/peers $(ARGS)
 
 # Compiles for an H100 and a T4, and needs neither. Its CUDA plugin is kept out of .venv, where
 # JAX would warn on every start that it has no GPU.
@@ -44,9 +44,9 @@ test-gpu-compile: .venv-gpu-compile/has-compiler
 
 # Bit-identity on a processor without AVX-512, whatever this one has. Needs Debian's qemu-user.
 WITHOUT_AVX512 := qemu-x86_64 -cpu Haswell,check=off
-test-avx2: .venv/has-dev
-	$(WITHOUT_AVX512) $(BIN)/python -m pytest -k bit_identical \
-		tests/model/test_families.py tests/model/test_newer_families.py $(ARGS)
+test-avx2: test-avx2-families test-avx2-newer_families
+test-avx2-%: .venv/has-dev
+	$(WITHOUT_AVX512) $(BIN)/python -m pytest -k bit_identical tests/model/test_$*.py $(ARGS)
 
 # Measures this device into benchmarks/results.
 record: .venv/has-peers

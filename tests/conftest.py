@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from minitransformer.devices import share_the_gpu
-from tests.helpers import small_model
+from tests.helpers import first_is_quick, small_model
 
 share_the_gpu()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
@@ -22,7 +22,7 @@ def compiled_code_stays_out_of_the_home_folder(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", params=["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
+@pytest.fixture(scope="session", params=first_is_quick(["llama", "gpt2"]))
 def model(request):
     """Caches treat all families alike. model/test_families.py tries each in `make test`."""
     return small_model(request.param)

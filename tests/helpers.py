@@ -9,6 +9,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 import minitransformer as mt
@@ -71,6 +72,12 @@ SMALL_PLAN = Plan(
     stream_bytes=2**16,
     capacity=64,
 )
+
+
+def first_is_quick(cases):
+    """Each case compiles programs of its own, so all but the first wait for `make test-slow`."""
+    first, *others = cases
+    return [first, *(pytest.param(case, marks=pytest.mark.slow) for case in others)]
 
 
 def small_model(family="llama", seed=0, **changes):

@@ -201,6 +201,7 @@ def test_a_static_batch_lets_nobody_join_until_all_have_ended():
     assert steps[-2].tokens == [2]
 
 
+@pytest.mark.slow
 def test_equivalence_checks_pass_and_can_fail(monkeypatch):
     def verdicts():
         found = equivalence.differences(small_model())

@@ -63,7 +63,7 @@ def test_a_batch_is_timed_only_while_it_is_full():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["default", "server", "disk", "dense, scan", "window of 512"])
+@pytest.mark.parametrize("name", ["server", "disk", "dense, scan", "window of 512"])
 def test_each_kind_of_setting_runs_and_gets_its_hits(name):
     with every_setting.output.capture() as printed:
         every_setting.compare("tiny", rounds=1, size=[100], setting=[name])

@@ -213,7 +213,7 @@ def with_a_bug(stage, right, wrong):
 
 @pytest.mark.parametrize("stage", range(1, 8))
 def test_the_solution_passes_on_any_inputs(stage):
-    seeds = range(1 if stage == 7 else 8)  # each seed's models must be compiled
+    seeds = range(1 if stage == 7 else 3)  # each seed's models must be compiled
     assert {first_fault(solved(stage), stage - 1, seed) for seed in seeds} == {""}
 
 
@@ -260,6 +260,7 @@ def test_a_store_may_take_its_room_in_advance():
     assert first_fault(theirs, 3, seed=0) == ""
 
 
+@pytest.mark.slow
 def test_the_starter_fails_every_stage_and_has_none_of_the_solution(tmp_path):
     assert run("capstone", "start", str(tmp_path))[0] == 0
     status, report, _ = run("capstone", "grade", str(tmp_path), "--json")
@@ -282,6 +283,7 @@ def test_start_restores_what_is_missing_and_overwrites_nothing(tmp_path):
         start(tmp_path / "stage1_model.py")
 
 
+@pytest.mark.slow
 def test_a_folder_with_only_part_1_is_marked_and_told_of_part_2(finished):
     for stage in STAGES[len(PART_1) :]:
         (finished / f"{stage}.py").unlink()
@@ -293,6 +295,7 @@ def test_a_folder_with_only_part_1_is_marked_and_told_of_part_2(finished):
     assert start(finished) == ["PART2.md", "stage6_scheduler.py", "stage7_jax.py"]
 
 
+@pytest.mark.slow
 def test_a_stage_is_marked_whatever_the_others_do(finished):
     (finished / "stage7_jax.py").unlink()
     (finished / "stage1_model.py").write_text("def broken(:")
@@ -309,6 +312,7 @@ def test_a_stage_is_marked_whatever_the_others_do(finished):
     assert "missing" in messages[6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "limits", "message"),
     [

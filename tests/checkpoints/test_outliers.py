@@ -21,6 +21,7 @@ def with_key_bias(folder, size):
     return write_checkpoint(folder, tensors, model_type="qwen2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 530])
 def test_a_large_bias_costs_no_precision_and_the_model_is_the_same(tmp_path, size):
     folder = with_key_bias(tmp_path, size)

@@ -156,6 +156,7 @@ def test_each_known_mistake_fails_with_its_own_hint_and_no_other(name):
         assert (verdict.outcome, verdict.hint) == ("not yet", hint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "right", "wrong", "told"), EDITS, ids=range(len(EDITS)))
 def test_other_wrong_answers(name, right, wrong, told):
     source, namespace = inspect.getsource(getattr(solutions, name)), dict(vars(solutions))
@@ -166,6 +167,7 @@ def test_other_wrong_answers(name, right, wrong, told):
     assert all(part in verdict.hint for part in told.split(".*"))
 
 
+@pytest.mark.slow
 def test_an_answer_in_another_style_passes_or_gets_its_hint():
     def causal_attention(queries, keys, values):
         scores = queries @ keys.T / np.sqrt(head_width or keys.shape[1])
@@ -192,6 +194,7 @@ def test_other_right_answers_pass():
     assert check(resume_point).outcome == check(seconds_per_call).outcome == "passed"
 
 
+@pytest.mark.slow
 def test_a_function_that_compiles_too_often_fails_every_time_that_it_is_checked():
     prefill = solutions.prefill
 

@@ -15,6 +15,7 @@ from tests.helpers import (
     TOKEN_BYTES,
     assert_close,
     assert_identical,
+    first_is_quick,
     random_tokens,
     small_engine,
     small_model,
@@ -54,7 +55,7 @@ def reply_of(request):
 
 
 @TUNINGS
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", first_is_quick([1, 2]))
 def test_random_arrivals_cancellations_and_preemptions(solo, tuning, seed):
     draw, core = random.Random(seed), small_core(18 // seed, tuning)
     stems, asked, first, preempted = [random_tokens(40, n) for n in range(2)], {}, {}, set()
@@ -110,6 +111,7 @@ def test_one_requests_nan_does_not_reach_the_others_in_its_batch(tuning):
     assert reply_of(requests[1]) == healthy.tokens
 
 
+@pytest.mark.slow
 def test_models_that_share_a_store_run_together_each_as_it_would_alone(solo):
     edited = small_model()
     edited.blocks[0].kind = replace(edited.blocks[0].kind, rope_base=50)

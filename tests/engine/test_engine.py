@@ -41,6 +41,7 @@ def test_cached_tokens_is_the_work_skipped():
     assert [reply.computed_tokens for reply in replies] == [6, 3, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", ["capacity", "context"])
 def test_a_full_context_is_a_length_stop_or_an_error(bound):
     if bound == "capacity":
@@ -235,6 +236,7 @@ def test_nothing_compiles_after_warm_up():
     assert engine.store.stats().evicted_tokens > 0
 
 
+@pytest.mark.slow
 def test_few_layers_are_compiled_however_many_the_model_has(monkeypatch):
     model = small_model(num_layers=12, context_length=701)  # which no other test has compiled
     traced, real = [], Block.__call__
@@ -244,6 +246,7 @@ def test_few_layers_are_compiled_however_many_the_model_has(monkeypatch):
     assert traced == [20, 1, 1, 1, 20]  # the tokens in a prefill, a decode and a dense prefill
 
 
+@pytest.mark.slow
 def test_a_stream_that_nobody_reads_does_not_hold_up_a_request():
     engine = small_engine(max_bytes=2**23)
     streams = [engine.stream([number], 500) for number in range(16)]

@@ -12,7 +12,14 @@ from minitransformer.engine.fingerprint import fingerprint
 from minitransformer.model.block import Block
 from minitransformer.model.flat import FlatModel
 from tests.checkpoint_files import tensors_of, write_checkpoint
-from tests.helpers import FAMILIES, assert_close, random_tokens, small_engine, small_model
+from tests.helpers import (
+    FAMILIES,
+    assert_close,
+    first_is_quick,
+    random_tokens,
+    small_engine,
+    small_model,
+)
 
 P = random_tokens(20)
 NAMES = {
@@ -44,7 +51,7 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("edit", first_is_quick(EDITS))
 def test_an_edited_model_gives_its_own_plain_pass_and_reuses_only_its_own_kv(edit):
     model = small_model()
     engine, before = small_engine(model), model(P)[-1]
@@ -64,6 +71,7 @@ def test_a_function_that_jax_would_take_for_a_weight_is_refused():
         small_engine(model).generate(P)
 
 
+@pytest.mark.slow
 def test_each_layer_can_keep_a_cache_of_its_own_shape(tmp_path):
     model = small_model()
     model.blocks[1] = Block(replace(model.config, num_kv_heads=1), 1, nnx.Rngs(0))

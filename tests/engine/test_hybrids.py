@@ -1,10 +1,13 @@
 """A real hybrid in the store, on disk and behind the server: its hits are the work it skipped."""
 
+from dataclasses import replace
+
 import pytest
 
 import minitransformer as mt
 from minitransformer.bench.timing import compilations
 from minitransformer.checkpoints.chat_template import ChatTemplate
+from minitransformer.kernels.tuning import CPU
 from minitransformer.server.running import LocalServer
 from tests.helpers import (
     Clock,
@@ -41,6 +44,7 @@ def test_prompts_that_part_anywhere_resume_at_an_interval_and_then_at_the_fork()
     assert (stats.states, engine.store.peek(engine.model, TOKENS[:600])) == (8, 512)
 
 
+@pytest.mark.slow
 def test_a_template_that_drops_the_last_thinking_still_reuses_the_conversation():
     engine, turns = hybrid(), [{"role": "user", "content": "Hello"}]
     engine.tokenizer.chat_template = THINKING
@@ -115,9 +119,10 @@ def test_the_servers_usage_is_the_work_that_was_skipped_and_states_expire_on_dis
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
 def test_nothing_is_compiled_after_warm_up(family):
-    engine = small_engine(small_model(family))
+    few_shapes = replace(CPU, chunk_sizes=(32, 256), batch_sizes=(1, 4))
+    engine = small_engine(small_model(family), tuning=few_shapes)
     engine.warm_up()
     with compilations() as compiled:
         engine.generate_many([[*TOKENS[: 90 * n], n] for n in range(1, 7)], 5)

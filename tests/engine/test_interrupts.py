@@ -46,6 +46,7 @@ def interrupt_at(line_number, action):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["generate", "stream", "generate_many", "clear", "write", "read"])
 def test_after_ctrl_c_at_any_line_the_next_call_works(name):
     engine = small_engine(max_bytes=60 * TOKEN_BYTES)

@@ -23,6 +23,7 @@ from tests.helpers import (
     assert_close,
     assert_equals_cold,
     assert_identical,
+    first_is_quick,
     random_tokens,
     small_engine,
 )
@@ -46,7 +47,9 @@ def test_what_is_stored_goes_first_and_ties_go_by_arrival():
     assert longest_prefix_first(prompts, scopes, [0, 0, 2, 0, 0]) == [2, 0, 4, 1, 3]
 
 
-@pytest.mark.parametrize("tuning", [CPU, SMALL_ACCELERATOR], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize(
+    "tuning", first_is_quick([CPU, SMALL_ACCELERATOR]), ids=["cpu", "accelerator"]
+)
 def test_every_batched_step_equals_the_oracle(model, tuning, monkeypatch):
     """Two rows share more than a tile, one shares less than a page, and one shares nothing."""
     long, seen, engine = random_tokens(530), [], small_engine(model, tuning=tuning)
@@ -111,6 +114,7 @@ def test_a_shared_prefix_is_computed_once_and_requests_join_as_others_leave():
     assert steps.batch_sizes().count(3) > 8
 
 
+@pytest.mark.slow
 def test_a_huge_batch_size_takes_only_what_the_queue_needs():
     with watching(engine := small_engine()) as steps:
         replies = engine.generate_many([[n] for n in range(17)], 20, batch_size=10**9)
@@ -176,6 +180,7 @@ def test_block_hashes_reuse_whole_blocks_and_equal_cold(model):
     assert_equals_cold(engine, P, 0, namespace="other")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new_index", [mt.RadixIndex, mt.BlockHashIndex])
 def test_a_hundred_prompts_hold_their_4000_shared_tokens_once(new_index):
     store = mt.PrefixStore(max_bytes=7200 * TOKEN_BYTES, index=new_index())

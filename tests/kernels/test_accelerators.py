@@ -22,6 +22,7 @@ from tests.helpers import (
 )
 from tests.steps import padding_for
 
+pytestmark = pytest.mark.slow
 # bfloat16 keeps 8 bits. This allows 8 of its steps at the largest logits, which are near 2.
 BFLOAT16_TOLERANCE = 8 * 2**-7
 
@@ -53,7 +54,6 @@ def test_steps_lower_for_accelerators_and_ask_for_full_precision(platform, famil
         assert all("[HIGHEST, HIGHEST]" in line for line in dots)
 
 
-@pytest.mark.slow
 def test_the_accelerators_sizes_give_the_same_answers():
     engine = small_engine(small_model(context_length=4096), tuning=ACCELERATOR)
     tokens = random_tokens(2200)

@@ -12,12 +12,13 @@ from tests.helpers import (
     assert_close,
     assert_equals_cold,
     assert_identical,
+    first_is_quick,
     random_tokens,
     small_engine,
     small_model,
 )
 
-KV_DTYPES = pytest.mark.parametrize("kv_dtype", ["bfloat16", "int8"])
+KV_DTYPES = pytest.mark.parametrize("kv_dtype", first_is_quick(["int8", "bfloat16"]))
 TOKENS = random_tokens(100)
 
 
@@ -39,6 +40,7 @@ def test_the_bytes_are_saved_in_the_cache_the_pages_and_the_budget(kv_dtype, vec
     assert stats.allocated_bytes == sum(buffer.nbytes for layer in layers for buffer in layer)
 
 
+@pytest.mark.slow
 @KV_DTYPES
 def test_it_is_the_plain_pass_with_its_kv_rounded(kv_dtype):
     def rounded(vectors):
@@ -61,9 +63,7 @@ def test_it_is_the_plain_pass_with_its_kv_rounded(kv_dtype):
 
 @KV_DTYPES
 @pytest.mark.parametrize(
-    "tuning",
-    [None, pytest.param(SMALL_ACCELERATOR, marks=pytest.mark.slow)],
-    ids=["default", "gpu"],
+    "tuning", first_is_quick([None, SMALL_ACCELERATOR]), ids=["default", "gpu"]
 )
 def test_a_hit_equals_a_cold_run(kv_dtype, tuning):
     model = small_model(kv_dtype=kv_dtype)
@@ -73,6 +73,7 @@ def test_a_hit_equals_a_cold_run(kv_dtype, tuning):
     assert_identical(assert_equals_cold(engine, TOKENS, 45).logits, cold)
 
 
+@pytest.mark.slow
 def test_two_dtypes_never_share_entries(tmp_path):
     engines = [
         mt.Engine.load("tiny", kv_dtype=each, capacity=64, store=mt.PrefixStore(directory=tmp_path))

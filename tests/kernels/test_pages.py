@@ -66,6 +66,7 @@ def test_a_chunk_by_halves_wherever_it_ends(window):
         assert_close(found, causal_attention(queries, keys, values, inputs[0], window=window))
 
 
+@pytest.mark.slow
 @TUNINGS
 @pytest.mark.parametrize("window", [None, 6])
 def test_a_batch_in_which_some_rows_share_more_than_others(tuning, window):

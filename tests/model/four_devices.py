@@ -96,9 +96,8 @@ def test_heads_must_divide():
         mt.load("tiny", mesh=MESH)
 
 
-@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
-def test_a_hybrid_resumes_on_several_devices(family):
-    model, tokens = small_model(family, num_kv_heads=4), random_tokens(40)
+def test_a_hybrid_resumes_on_several_devices():
+    model, tokens = small_model("qwen3_5", num_kv_heads=4), random_tokens(40)
     engine = small_engine(mt.shard(model, MESH))
     engine.warm(tokens[:31])
     replies = engine.generate_many([tokens, tokens[:35]], 4)

@@ -18,6 +18,7 @@ def filled(model, tokens, capacity=64):
     return mt.prefill(model, tokens, mt.KVCache.empty(model.config, capacity))[1]
 
 
+@pytest.mark.slow
 def test_padding_past_the_end_leaves_earlier_slots_alone(model):
     tokens = random_tokens(64)
     expected, _ = oracle.run(model, tokens)
@@ -37,6 +38,7 @@ def test_overflow_raises(model):
         mt.decode(model, 1, full)
 
 
+@pytest.mark.slow
 def test_context_bounds_a_larger_cache():
     model = small_model("gpt2", context_length=32)
     cache = filled(model, random_tokens(32))
@@ -179,6 +181,7 @@ def test_donation_reuses_the_buffers(model):
     assert after.keys[0].unsafe_buffer_pointer() == address
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
 def test_a_step_that_asks_for_donation_works_inside_a_transform(transform):
     cache = filled(model := small_model(), [1, 2, 3])
@@ -197,6 +200,7 @@ def test_unused_slots_may_hold_anything(model, junk):
     assert_close([prefilled, decoded], oracle.run(model, tokens)[0][-2:])
 
 
+@pytest.mark.slow
 def test_vmap_batches_rows_of_different_lengths(model):
     rows, counts = np.array([random_tokens(10, 1), random_tokens(10, 2)]), np.array([1, 9])
     empty = mt.KVCache.empty(model.config, 64)

@@ -15,6 +15,7 @@ from tests.helpers import (
     BIASES,
     assert_close,
     assert_identical,
+    first_is_quick,
     live_kv,
     random_tokens,
     small_engine,
@@ -76,6 +77,7 @@ def test_any_pieces_equal_the_oracle(model, sizes, decoded, seed):
     check_in_pieces(model, sizes, seed=seed, decoded=decoded, capacity=1000)
 
 
+@pytest.mark.slow
 def test_qk_norm_biases_and_wide_heads():
     model = small_model(qk_norm=True, head_width=24, num_kv_heads=1, rope_base=1e6, **BIASES)
     check_in_pieces(model, [33, 7], decoded=2)
@@ -104,10 +106,7 @@ WIDTHS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [n if n == "tiny" else pytest.param(n, marks=pytest.mark.slow) for n in WIDTHS],
-)
+@pytest.mark.parametrize("name", first_is_quick(WIDTHS))
 def test_bit_identical_at_every_chunk_size(name):
     model = small_model(**{"head_width": 64, **WIDTHS[name]})
     tokens = random_tokens(700)

@@ -6,7 +6,7 @@ import pytest
 import minitransformer as mt
 from minitransformer.kernels.packing import unpacked
 from tests import oracle
-from tests.helpers import assert_close, live_kv, random_tokens, small_model
+from tests.helpers import assert_close, first_is_quick, live_kv, random_tokens, small_model
 
 
 def masked_plain_pass(model, tokens, views):
@@ -31,7 +31,7 @@ def masked_plain_pass(model, tokens, views):
     return model(tokens, attention=attention)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma"])
+@pytest.mark.parametrize("family", first_is_quick(["llama", "gemma"]))
 def test_sinks_and_a_window_run_on_past_the_capacity(family):
     model, tokens = small_model(family), random_tokens(150)
     cache, view, views, found = mt.KVCache.empty(model.config, 48), [], [], []
@@ -46,7 +46,7 @@ def test_sinks_and_a_window_run_on_past_the_capacity(family):
     assert abs(found[-1] - model([tokens[at] for at in view])[-1]).max() > 1e-2
 
 
-@pytest.mark.parametrize("kv_dtype", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize("kv_dtype", first_is_quick([None, "bfloat16", "int8"]))
 def test_what_does_not_move_keeps_its_bits_and_the_first_layer_is_a_prefills(kv_dtype):
     model, tokens, keep = small_model(kv_dtype=kv_dtype), random_tokens(30), [0, 1, 7, 20, 29]
     _, cache = mt.prefill(model, tokens, empty := mt.KVCache.empty(model.config, 32))
@@ -70,6 +70,7 @@ def test_learned_positions_are_refused():
         mt.evict(model := small_model("gpt2"), mt.KVCache.empty(model.config, 8), keep=[])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "int8"])
 def test_keys_that_are_moved_at_every_step_do_not_drift(kv_dtype):
     """The first layer's keys depend on no other token, so a fresh prefill has the right ones."""

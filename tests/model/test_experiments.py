@@ -13,6 +13,7 @@ from tests import oracle
 from tests.helpers import assert_close, live_kv, random_tokens
 
 
+@pytest.mark.slow
 def test_all_logits_across_chunks(model):
     tokens = random_tokens(300)
     expected, _ = oracle.run(model, tokens)
@@ -87,6 +88,7 @@ def test_a_wrong_attention_is_named(model, wrong):
         mt.prefill(model, [1, 2, 3], mt.KVCache.empty(model.config, 16), attention=wrong)
 
 
+@pytest.mark.slow
 def test_the_plain_pass_has_gradients_at_any_length(model):
     for length in (3, 20):
         gradients = jax.jit(jax.grad(lambda m, n=length: m(np.arange(n)).sum()))(model)

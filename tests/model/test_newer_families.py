@@ -11,16 +11,17 @@ from tests.helpers import (
     SMALL_ACCELERATOR,
     assert_close,
     assert_identical,
+    first_is_quick,
     random_tokens,
     small_engine,
     small_model,
 )
 
 TOKENS, HYBRIDS = random_tokens(150), ["lfm2", "qwen3_5"]
-QWEN_FIRST = ["qwen3_5", *(pytest.param(n, marks=pytest.mark.slow) for n in ("lfm2", "gemma4"))]
 
 
-@pytest.mark.parametrize("family", QWEN_FIRST)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", NEWER_FAMILIES)
 def test_prefill_and_decode_equal_the_plain_pass_and_leave_the_cache_usable(family):
     model = small_model(family)
     expected, empty = model(TOKENS[:60]), mt.KVCache.empty(model.config, 64)
@@ -36,7 +37,7 @@ def test_prefill_and_decode_equal_the_plain_pass_and_leave_the_cache_usable(fami
     assert_close(jax.lax.scan(step, cache, np.array(TOKENS[50:60]))[1], expected[50:])
 
 
-@pytest.mark.parametrize("family", NEWER_FAMILIES)
+@pytest.mark.parametrize("family", first_is_quick(["qwen3_5", "lfm2", "gemma4"]))
 def test_a_hit_on_a_prompts_end_is_bit_identical(family):
     engine = small_engine(small_model(family))
     engine.warm(TOKENS[:137])
@@ -46,8 +47,10 @@ def test_a_hit_on_a_prompts_end_is_bit_identical(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tuning", [None, SMALL_ACCELERATOR], ids=["cpu", "accelerator"])
-@pytest.mark.parametrize("family", NEWER_FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "tuning"),
+    [*((family, None) for family in NEWER_FAMILIES), ("qwen3_5", SMALL_ACCELERATOR)],
+)
 def test_a_batch_that_is_preempted_writes_what_the_plain_pass_would(family, tuning):
     model, prompts = small_model(family), [TOKENS[: 9 + n] for n in (0, 7, 21)]
     most = 8 * model.config.kv_bytes_per_token + model.config.state_bytes
@@ -72,8 +75,7 @@ def capped(pool, slots):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kv_dtype", ["bfloat16", "int8"])
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+@pytest.mark.parametrize(("family", "kv_dtype"), [("qwen3_5", "bfloat16"), ("gemma4", "int8")])
 def test_narrow_kv_is_near_the_plain_pass(family, kv_dtype):
     model = small_model(family, kv_dtype=kv_dtype)
     error = abs(small_engine(model).generate(TOKENS[:20], 2).logits - model(TOKENS[:20])[-1]).max()

@@ -15,13 +15,16 @@ from tests.helpers import (
     SMALL_ACCELERATOR,
     assert_close,
     assert_identical,
+    first_is_quick,
     random_tokens,
     small_engine,
     small_model,
 )
 
 SMALL_CPU = replace(CPU, key_tile=64, chunk_sizes=(32, 128), batch_sizes=(4,))
-TUNINGS = pytest.mark.parametrize("tuning", [SMALL_CPU, SMALL_ACCELERATOR], ids=["cpu", "gpu"])
+TUNINGS = pytest.mark.parametrize(
+    "tuning", first_is_quick([SMALL_CPU, SMALL_ACCELERATOR]), ids=["cpu", "gpu"]
+)
 TOKENS = random_tokens(300)
 
 
@@ -69,6 +72,7 @@ def test_keys_behind_the_window_are_not_even_read(tiling):
     assert {page for table in tables for page in table.pages.flat} == {0, 110, 111, 112}
 
 
+@pytest.mark.slow
 def test_your_own_attention_is_told_of_the_window(gemma):
     told = []
 

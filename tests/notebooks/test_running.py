@@ -4,12 +4,14 @@ import ast
 import symtable
 from collections import Counter
 from copy import deepcopy
+from dataclasses import replace
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 from lessons import build
+from tests.helpers import SMALL_PLAN
 
 EACH_LESSON = pytest.mark.parametrize("source", build.SOURCES, ids=lambda source: source.stem)
 ODD_TEXTS = [
@@ -20,6 +22,13 @@ ODD_TEXTS = [
     "a <|im_end|>\n\x1b",
     "word " * 900,
 ]
+# Times are not checked here, so a small model will do. `make notebooks` runs the real sizes.
+TIME_A_SMALL_MODEL = f"""
+from minitransformer.bench import plans
+from minitransformer.bench.plans import Plan
+from minitransformer.course import experiments
+plans.plan_for = experiments.lesson_plan = lambda *_, **__: {replace(SMALL_PLAN, capacity=8192)!r}
+"""
 OWN_TEXTS = {
     "06_prefixes": [
         f"prompt, edited = {first!r}, {second!r}"
@@ -58,6 +67,8 @@ def test_it_runs_and_then_gives_the_same_backwards_and_takes_any_text(source):
 
     with client.setup_kernel():
         client.reset_execution_trackers()
+        if tagged(cells, "timed"):
+            run(nbformat.v4.new_code_cell(TIME_A_SMALL_MODEL))
         first = {cell.id: run(cell) for cell in cells}
         for cell in reversed(cells):
             again = run(cell)

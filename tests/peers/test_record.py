@@ -23,12 +23,15 @@ def small_plan(monkeypatch):
     monkeypatch.setattr(record.experiments, "lesson_plan", lambda: plan)
 
 
-def test_a_run_is_recorded_under_its_device(tmp_path):
+def test_a_run_is_recorded_under_its_device(tmp_path, monkeypatch):
+    # tests/bench runs every suite, and the quick run below has both lessons' experiments.
+    monkeypatch.setattr(record, "SUITES", {"prefix": record.SUITES["prefix"]})
+    monkeypatch.setattr(record, "LESSONS", {"lesson_6": record.LESSONS["lesson_6"]})
     outcome = CliRunner().invoke(record.app, ["--results", str(tmp_path), "--commit", "abc"])
     assert outcome.exit_code == 0, outcome.output
     (path,) = tmp_path.glob("*/result.json")
     result = read_result(path)
-    assert list(result.suites) == [*record.SUITES, "transformers", "lesson_2", "lesson_6"]
+    assert list(result.suites) == ["prefix", "transformers", "lesson_6"]
     assert result.environment["commit"] == "abc"
     assert len(result.suites["transformers"].measurements) == 2 * len(SMALL_PLAN.cases)
     assert result.suites["transformers"].checks[0].difference < 1e-4

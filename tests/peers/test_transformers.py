@@ -159,19 +159,25 @@ def assert_same_as_transformers(name, tokens, tokenizer, plain_pass_as=np.asarra
 
 
 def assert_folder_matches(folder):
-    assert_same_as_transformers(folder, random_tokens(320), mt.load_tokenizer("tiny"))
+    """The plain pass alone shows how settings were read, and compiles far less than an engine."""
+    peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        expected = peer(torch.tensor([tokens := random_tokens(320)])).logits[0].numpy()
+    assert_close(mt.load(folder)(tokens), expected, TOLERANCE)
+
+
+# Each model type, and the number of tokens. 901 is well past a chunk and a saved state.
+IN_THE_ENGINE = dict.fromkeys(["llama", "qwen2", "yarn", "mistral", "gemma 3", "gpt2"], 320)
+IN_THE_ENGINE |= dict.fromkeys(["lfm2", "qwen3.5", "gemma 4, small", "smollm3"], 901)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_random_checkpoints(tmp_path, name):
     save_random(tmp_path, name)
-    assert_folder_matches(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "gemma 4, small", "smollm3"])
-def test_newer_families_well_past_a_chunk(tmp_path, name):
-    save_random(tmp_path, name)
-    assert_same_as_transformers(tmp_path, random_tokens(901), mt.load_tokenizer("tiny"))
+    if count := IN_THE_ENGINE.get(name):
+        assert_same_as_transformers(tmp_path, random_tokens(count), mt.load_tokenizer("tiny"))
+    else:
+        assert_folder_matches(tmp_path)
 
 
 VISION = {

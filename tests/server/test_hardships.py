@@ -73,6 +73,7 @@ def test_bodies_are_tokenized_one_at_a_time(server):
     assert len(threads_seen) == 1
 
 
+@pytest.mark.slow
 def test_stalled_uploads_block_nobody_and_do_not_delay_a_stop(server, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_SILENCE", 3600)
     with ExitStack() as stack:
@@ -131,6 +132,7 @@ def test_a_slow_reader_gets_its_whole_stream(server, monkeypatch):
             tail = tail[-9:] + more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("model", "read_on_retry"), [("tiny", 512), ("claude-sonnet-4-6", 0)])
 def test_a_client_that_leaves_in_its_prefill_frees_its_pages_and_is_logged(

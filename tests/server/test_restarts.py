@@ -27,6 +27,7 @@ def read_by_a_new_server(folder, now, key="ours", idle=0):
     return usage.read
 
 
+@pytest.mark.slow
 def test_an_entry_outlives_the_server_but_not_its_lifetime_and_stays_its_owners(tmp_path):
     assert [read_by_a_new_server(tmp_path, now) for now in (0, 200, 490, 800)] == [0, 1500, 1500, 0]
     assert read_by_a_new_server(tmp_path, 810, key="theirs") == 0

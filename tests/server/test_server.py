@@ -318,6 +318,7 @@ def places(value):
             yield from places(value[key])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_wrong_type_anywhere_is_never_a_500(server, route):
     marker, sampling = {"type": "ephemeral", "ttl": "1h"}, {"temperature": 1, "top_p": 1, "seed": 1}
@@ -361,6 +362,7 @@ def test_a_wrong_type_anywhere_is_never_a_500(server, route):
     assert statuses == {200, 400, 404}
 
 
+@pytest.mark.slow
 def test_thirty_two_clients_each_get_their_solo_reply(server, sdks):
     shared = {"role": "system", "content": LONG}
     sampling = {"max_completion_tokens": 8, "temperature": 0.7, "seed": 1}

@@ -15,6 +15,7 @@ from tests.helpers import (
     TOKEN_BYTES,
     Clock,
     assert_identical,
+    first_is_quick,
     random_tokens,
     run,
     small_engine,
@@ -42,7 +43,7 @@ def files(folder):
     return sorted(folder.rglob("*.safetensors"), key=lambda path: -path.stat().st_mtime_ns)
 
 
-@pytest.mark.parametrize("kv_dtype", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize("kv_dtype", first_is_quick([None, "bfloat16", "int8"]))
 def test_a_prefix_is_a_hit_in_the_next_run(tmp_path, kv_dtype):
     model = model_with(kv_dtype=kv_dtype)
     assert hit(started(tmp_path, model)) == 0

@@ -172,6 +172,7 @@ def test_bad_block_size(size):
         mt.BlockHashIndex(size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "step"), [("radix", 1), ("blocks of 1", 100)])
 def test_a_deep_tree_needs_no_recursion(name, step):
     index = INDEXES[name]()

@@ -12,6 +12,7 @@ from tests.helpers import TOKEN_BYTES, assert_equals_cold, random_tokens, small_
 P = random_tokens(40)
 
 
+@pytest.mark.slow
 def test_nothing_compiles_as_the_store_fills():
     model = small_model(num_layers=1, num_kv_heads=4, head_width=512)  # half a MiB to a page
     engine = small_engine(model, capacity=32, max_bytes=2**27)
@@ -22,6 +23,7 @@ def test_nothing_compiles_as_the_store_fills():
     assert (compiled, engine.store.stats().bytes) == ([], 2**27)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's pool is taken at once")
 @pytest.mark.parametrize("kv_dtype", [None, "bfloat16"])
 def test_a_cpus_pool_is_written_in_place_and_its_unused_part_takes_no_memory(kv_dtype):
@@ -32,6 +34,7 @@ def test_a_cpus_pool_is_written_in_place_and_its_unused_part_takes_no_memory(kv_
     assert psutil.Process().memory_info().rss - before < engine.store.stats().allocated_bytes / 4
 
 
+@pytest.mark.slow
 def test_an_engine_with_a_larger_capacity_enlarges_it_and_nothing_is_lost():
     short = small_engine(small_model(context_length=32_768), capacity=64)
     expected, stream = short.generate(P, 8), short.stream(P, 8)

@@ -156,6 +156,7 @@ def test_the_calculator_agrees_with_the_rules(every, gaps):
     ]
 
 
+@pytest.mark.slow
 def test_random_gaps_agree_with_the_rules_on_average():
     draw = random.Random(0)
     waits = [draw.expovariate(1 / 400) for _ in range(1499)]

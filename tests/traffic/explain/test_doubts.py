@@ -144,6 +144,7 @@ def test_a_doubt_comes_first_and_no_saving_is_promised(reason):
     assert reason in as_json(report)["not_diagnosed"][0]["reason"]
 
 
+@pytest.mark.slow
 def test_the_checks_pass_only_on_what_was_understood():
     def codes(make):
         log = json.dumps([*map(make, range(6))]).encode()

@@ -279,6 +279,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", LOOPS)
 def test_the_predicted_usage_after_a_fix_is_what_the_server_then_reports(tmp_path, cause):
     """Hits and misses must be the same, and each count within 8% of its prompt.

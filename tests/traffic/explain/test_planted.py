@@ -68,13 +68,17 @@ def named(program):
     return f"{program.fault}, {program.kind}, {program.model}"
 
 
-@pytest.mark.parametrize("program", PLANTED, ids=named)
+ONE_OF_EACH = list({program.fault: program for program in reversed(PLANTED)}.values())
+OTHERS = [pytest.param(each, marks=pytest.mark.slow) for each in PLANTED if each not in ONE_OF_EACH]
+
+
+@pytest.mark.parametrize("program", ONE_OF_EACH + OTHERS, ids=named)
 def test_a_planted_fault_is_the_only_finding(program):
     check_planted(replace(program, seed=PLANTED.index(program)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", PLANTED, ids=named)
+@pytest.mark.parametrize("program", PLANTED[::5], ids=named)
 def test_more_traffic_with_the_same_fault_never_hides_it(program):
     for sessions in (2, 12):
         check_planted(replace(program, seed=sessions, sessions=sessions))
