@@ -104,6 +104,8 @@ def hit_against_cold(points: list[Measurement]) -> Picture:
             rows = [
                 (h.cached, c.timing.median, h.timing.median) for c, h in pairs if h.new == suffix
             ]
+            if not rows:  # the reader chose a suffix that was not recorded
+                continue
             prefixes, *times = np.array(rows).T
             lines = axes.plot(
                 prefixes, 1000 * np.array(times).T, f"{marker}--", color=REFERENCE, lw=0.8
