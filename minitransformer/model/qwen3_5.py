@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from minitransformer.kernels.products import inverse_root, product, row_mean
+from minitransformer.kernels.products import FEW_ROWS, inverse_root, on_a_cpu, product, row_mean
 from minitransformer.model.block import Block, side_by_side
 from minitransformer.model.config import Config
 from minitransformer.model.kinds import DeltaKind, GatedKind
@@ -20,16 +20,33 @@ from minitransformer.model.states import Convolution, State, StateBlock
 
 
 def delta_rule(
-    matrix: Float[Array, "heads I O"],
-    token: tuple[Array, Array, Array, Array, Array],
-) -> tuple[Float[Array, "heads I O"], Float[Array, "heads O"]]:
+    matrix: Float[Array, "I O"], token: tuple[Array, ...]
+) -> tuple[Float[Array, "I O"], Float[Array, "O"]]:
     """One token's query and key, of width I, its value, of width O, and two numbers from 0 to 1."""
     query, key, value, fade, strength = token
     # The matrix is large, so it is read once, for the key and the query together.
-    known = fade[:, None] * product("hnI,hIO->hnO", jnp.stack([key, query], axis=1), matrix)
-    correction = strength * (value - known[:, 0])
-    matrix = fade[:, None] * matrix + key[:, :, None] * correction[:, None, :]
-    return matrix, known[:, 1] + (query * key).sum(axis=-1, keepdims=True) * correction
+    for_key, for_query = fade * product("nI,IO->nO", jnp.stack([key, query]), matrix)
+    correction = strength * (value - for_key)
+    return fade * matrix + jnp.outer(key, correction), for_query + (query * key).sum() * correction
+
+
+def _heads_together(matrices: Array, tokens: tuple[Array, ...]) -> Any:
+    return jax.lax.scan(jax.vmap(delta_rule), matrices, tokens)  # a compiled `for` loop
+
+
+def _heads_in_turn(matrices: Array, tokens: tuple[Array, ...]) -> Any:
+    """One matrix stays in one core's cache. Together, they move between cores at each token."""
+    if len(tokens[0]) <= FEW_ROWS:
+        return _heads_together(matrices, tokens)
+    heads = matrices, tuple(part.swapaxes(0, 1) for part in tokens)
+    matrices, found = jax.lax.map(lambda head: jax.lax.scan(delta_rule, *head), heads)
+    return matrices, found.swapaxes(0, 1)
+
+
+@on_a_cpu(_heads_in_turn)
+def run_heads(matrices: Float[Array, "heads I O"], tokens: tuple[Array, ...]) -> Any:
+    """The matrices after the tokens, and what each token's queries found: [T, heads, O]."""
+    return _heads_together(matrices, tokens)
 
 
 class DeltaBlock(StateBlock):
@@ -65,9 +82,8 @@ class DeltaBlock(StateBlock):
         # Padding neither fades the matrix nor corrects it.
         is_real = (jnp.arange(len(values)) < count)[:, None]
         fade, strength = jnp.where(is_real, fade, 1), jnp.where(is_real, strength, 0)
-        tokens = queries, keys, values, fade[..., None], strength[..., None]
         assert state.matrix is not None
-        matrix, found = jax.lax.scan(delta_rule, state.matrix, tokens)  # a compiled `for` loop
+        matrix, found = run_heads(state.matrix, (queries, keys, values, fade, strength))
         return found, State(recent, matrix)
 
     def after_state(self, mixed: Float[Array, "T heads O"], gate: Array) -> Float[Array, "T D"]:
