@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 # Every chunk of a prefill has more, and is computed in a way that does not depend on how many.
 FEW_ROWS = 16
 barrier = jax.lax.optimization_barrier  # keeps XLA from rewriting a form back into the slower one
-Function = TypeVar("Function", bound=Callable[..., Array])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def product(formula: str, first: Array, second: Array) -> Array:
@@ -23,7 +23,7 @@ def product(formula: str, first: Array, second: Array) -> Array:
     )
 
 
-def on_a_cpu(special: Callable[..., Array]) -> Callable[[Function], Function]:
+def on_a_cpu(special: Callable[..., Any]) -> Callable[[Function], Function]:
     """The function below runs on accelerators, and `special`, which gives the same, on a CPU."""
 
     def choose(plain: Any) -> Any:

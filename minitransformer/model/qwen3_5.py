@@ -30,23 +30,29 @@ def delta_rule(
     return fade * matrix + jnp.outer(key, correction), for_query + (query * key).sum() * correction
 
 
-def _heads_together(matrices: Array, tokens: tuple[Array, ...]) -> Any:
-    return jax.lax.scan(jax.vmap(delta_rule), matrices, tokens)  # a compiled `for` loop
+def _heads_together(
+    matrices: Float[Array, "heads I O"], tokens: tuple[Float[Array, "T heads ..."], ...]
+) -> tuple[Float[Array, "heads I O"], Float[Array, "T heads O"]]:
+    """The matrices after the tokens, and what each token's queries found."""
+    # `vmap` applies the rule to every head, and `scan` is a compiled `for` loop over the tokens.
+    return jax.lax.scan(jax.vmap(delta_rule), matrices, tokens)
 
 
-def _heads_in_turn(matrices: Array, tokens: tuple[Array, ...]) -> Any:
-    """One matrix stays in one core's cache. Together, they move between cores at each token."""
-    if len(tokens[0]) <= FEW_ROWS:
+def _heads_in_turn(
+    matrices: Float[Array, "heads I O"], tokens: tuple[Float[Array, "T heads ..."], ...]
+) -> tuple[Float[Array, "heads I O"], Float[Array, "T heads O"]]:
+    """The same result, but each head goes through all the tokens before the next head starts.
+
+    A prefill on a CPU can be faster this way, since one head's matrix fits in a core's cache.
+    """
+    if len(tokens[0]) <= FEW_ROWS:  # a decode has too few tokens to gain from it
         return _heads_together(matrices, tokens)
     heads = matrices, tuple(part.swapaxes(0, 1) for part in tokens)
     matrices, found = jax.lax.map(lambda head: jax.lax.scan(delta_rule, *head), heads)
     return matrices, found.swapaxes(0, 1)
 
 
-@on_a_cpu(_heads_in_turn)
-def run_heads(matrices: Float[Array, "heads I O"], tokens: tuple[Array, ...]) -> Any:
-    """The matrices after the tokens, and what each token's queries found: [T, heads, O]."""
-    return _heads_together(matrices, tokens)
+run_heads = on_a_cpu(_heads_in_turn)(_heads_together)  # in turn on a CPU, and together elsewhere
 
 
 class DeltaBlock(StateBlock):
